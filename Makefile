@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: fit install test test-full lint
+
+fit: $(INSTALLED)
+	$(BIN)/python -m fedlightning fit --config configs/feddynst_edge.yaml
+
+install: $(INSTALLED)
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 -m "not slow"
+
+test-full: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2
+
+# mypy and import-linter read the package as a wheel lays it out, through symbolic links.
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/view && mkdir -p build/view/fedlightning
+	ln -s "$(CURDIR)"/fedlightning/* "$(CURDIR)"/datamodules "$(CURDIR)"/callbacks build/view/fedlightning
+	cd build/view && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p fedlightning
+	cd build/view && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@

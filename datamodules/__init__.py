@@ -1,0 +1,1 @@
+"""Client shards, data sources, partitioners and splits."""

@@ -1,0 +1,1 @@
+"""Table files → encoded rows. Nothing here imports torch."""

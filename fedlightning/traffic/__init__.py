@@ -1,0 +1,1 @@
+"""Capture bytes → packets → labelled flow windows, and the simulated plant. Nothing here imports torch."""
