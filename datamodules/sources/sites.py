@@ -1,0 +1,80 @@
+"""Your own captures, labelled and given to clients by a sites file."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from pathlib import Path
+
+from fedlightning.dataset import BENIGN, Dataset, Names, Source
+from fedlightning.errors import UserError
+from fedlightning.traffic.extract import Caps, WindowSettings, extract, missed_rules
+from fedlightning.traffic.inspection import inspect, render_text
+from fedlightning.traffic.rules import IGNORE
+from fedlightning.traffic.sites_file import EXAMPLE, Entry, read_sites_file
+
+CAPTURES_SHOWN = 3
+# Labels whose writer most likely meant no attack.
+HARMLESS_WORDS = (BENIGN, IGNORE, "normal", "clean", "legitimate", "background", "baseline")
+SIMILARITY = 0.8
+
+
+@dataclass
+class SitesFile(Source):
+    """Flow windows from the captures that a sites file lists.
+
+    Args:
+        path: The sites file: YAML that gives each client its capture files and labelling rules.
+        window: How flows are cut into windows.
+        caps: The most windows that are sampled from one capture.
+    """
+
+    path: str | None = None
+    window: WindowSettings = field(default_factory=WindowSettings)
+    caps: Caps = field(default_factory=Caps)
+
+    def load(self, seed: int) -> Dataset:
+        if not self.path:
+            raise UserError(f"Give --data.path a sites file, which lists each client's captures:\n{EXAMPLE}")
+        entries = read_sites_file(Path(self.path).expanduser())
+        dataset = Dataset.concatenate([self._load_entry(entry, seed) for entry in entries])
+        for code, client in enumerate(dataset.client.names):
+            if code not in dataset.client.codes:
+                files = [_holdings(entry) for entry in entries if entry.client == client]
+                raise UserError(
+                    f"{self.path}: client {client!r} has no windows, as all its packets are skipped or ignored. "
+                    f"Correct its labels, or remove it. Its captures hold:\n\n" + "\n\n".join(files)
+                )
+        doubts = (f"{self.path}: {doubt}" for doubt in _doubts(entries, dataset.label.names))
+        return replace(dataset, warnings=(*dataset.warnings, *doubts))
+
+    def _load_entry(self, entry: Entry, seed: int) -> Dataset:
+        parts = [extract(capture, self.window, self.caps, seed) for capture in entry.captures]
+        # A glob's files share the rules, and an attack may be in only one of them.
+        if missed := set.intersection(*map(missed_rules, entry.captures, parts)):
+            index = min(missed)
+            shadowed = ", or only packets that an earlier rule takes" if index else ""
+            raise UserError(
+                f"{self.path}, line {entry.rule_lines[index]}: the rule ({entry.captures[0].rules[index]}) matches "
+                f"no packet{shadowed}. Correct or remove it. The entry holds:\n\n{_holdings(entry)}"
+            )
+        dataset = Dataset.concatenate(parts)
+        return replace(dataset, client=Names.repeat(entry.client, len(dataset)))
+
+
+def _holdings(entry: Entry) -> str:
+    summaries = [inspect(capture.files, rotated=True)[0] for capture in entry.captures[:CAPTURES_SHOWN]]
+    more = len(entry.captures) - len(summaries)
+    return render_text(summaries) + (f"\n\n`inspect` shows the other {more}." if more else "")
+
+
+def _doubts(entries: list[Entry], labels: tuple[str, ...]) -> Iterator[str]:
+    """What is legal in a sites file but seldom meant."""
+    for label in labels:
+        if label != BENIGN and get_close_matches(label.lower(), HARMLESS_WORDS, cutoff=SIMILARITY):
+            yield f"the label {label!r} counts as an attack type. Only `{BENIGN}` and `{IGNORE}` do not."
+    owners: dict[Path, str] = {}
+    for entry in entries:
+        for capture in entry.captures:
+            for owner in sorted({owners.setdefault(file.resolve(), entry.client) for file in capture.files}):
+                if owner != entry.client:
+                    yield f"clients {owner!r} and {entry.client!r} both read {capture.name}."

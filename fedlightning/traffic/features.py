@@ -1,0 +1,67 @@
+"""The 20 features of a window's packets, unscaled. None is an address, a port or a TTL."""
+
+import numpy as np
+
+from fedlightning.dataset import Feature
+from fedlightning.traffic.packets import TCP
+from fedlightning.traffic.windows import Windows
+
+MILLISECOND_NS = 1_000_000
+TCP_ACK = 0x10
+
+FEATURES = (
+    Feature("time_ms", "log"),
+    Feature("direction"),
+    Feature("ip_length", "log"),
+    Feature("ip_flags"),
+    Feature("fragment_offset", "log"),
+    Feature("protocol"),
+    Feature("tcp_payload_length", "log"),
+    Feature("tcp_header_length", "log"),
+    Feature("tcp_flags"),
+    Feature("tcp_window", "log"),
+    Feature("tcp_sequence", "log"),
+    Feature("tcp_acknowledgement", "log"),
+    Feature("udp_length", "log"),
+    Feature("icmp_type"),
+    Feature("icmp_code"),
+    Feature("modbus_length", "log"),
+    Feature("modbus_transaction", "log"),
+    Feature("modbus_protocol"),
+    Feature("modbus_unit"),
+    Feature("modbus_function"),
+)
+
+
+def window_features(windows: Windows, window_packets: int) -> np.ndarray:
+    """float32 [windows, window_packets, features], zero-padded."""
+    packets, row, position = windows.packets, windows.places["row"], windows.places["position"]
+    first = np.flatnonzero(position == 0)[row]  # windows are in the order of their first packets
+    sequence, acknowledgement = _relative_tcp_numbers(windows)
+    relative = {
+        "time_ms": np.maximum(packets["time_ns"] - packets["time_ns"][first], 0) / MILLISECOND_NS,
+        "direction": packets["side"] != packets["side"][first],
+        "tcp_sequence": sequence,
+        "tcp_acknowledgement": acknowledgement,
+    }
+    columns = [relative[feature.name] if feature.name in relative else packets[feature.name] for feature in FEATURES]
+    x = np.zeros((len(windows.rows), window_packets, len(FEATURES)), np.float32)
+    x[row, position] = np.array(columns, np.float32).T
+    return x
+
+
+def _relative_tcp_numbers(windows: Windows) -> np.ndarray:
+    """[2, packets]: sequence and acknowledgement numbers, less the window's first number of the same byte stream.
+
+    A connection has a byte stream each way. A sequence number counts in the sender's, an acknowledgement in the other.
+    """
+    packets = windows.packets
+    has_header = (packets["protocol"] == TCP) & (packets["fragment_offset"] == 0)
+    present = np.stack([has_header, packets["tcp_flags"] & TCP_ACK != 0], axis=1)
+    own_stream = 2 * windows.places["row"] + packets["side"]
+    streams = np.stack([own_stream, own_stream ^ 1], axis=1)[present]
+    numbers = np.stack([packets["tcp_sequence"], packets["tcp_acknowledgement"]], axis=1)[present]
+    _, first, stream = np.unique(streams, return_index=True, return_inverse=True)
+    relative = np.zeros(present.shape, np.int32)
+    relative[present] = (numbers - numbers[first][stream]).view(np.int32)  # the numbers wrap at 32 bits
+    return relative.T

@@ -1,0 +1,89 @@
+"""The record of one decoded packet, and the reasons for which a packet is not used."""
+
+from enum import IntEnum
+from ipaddress import IPv4Address, IPv6Address
+
+import numpy as np
+
+SECOND_NS = 1_000_000_000
+NO_PORT = -1
+
+ICMP, TCP, UDP, ICMPV6 = 1, 6, 17, 58
+PROTOCOLS = {
+    "icmp": ICMP,
+    "igmp": 2,
+    "tcp": TCP,
+    "udp": UDP,
+    "gre": 47,
+    "esp": 50,
+    "ah": 51,
+    "icmpv6": ICMPV6,
+    "ospf": 89,
+    "vrrp": 112,
+    "sctp": 132,
+}
+
+
+class Skip(IntEnum):
+    """Why a packet is not used. People see the name in lower case."""
+
+    NONE = 0
+    NOT_IP = 1
+    DUPLICATE = 2
+    TRUNCATED = 3
+    MALFORMED = 4
+    UNKNOWN_LINK_TYPE = 5
+    BAD_TIME = 6
+    TUNNEL_TOO_DEEP = 7
+    TUNNEL_FRAGMENT = 8
+    TOO_MANY_FLOWS = 9
+
+
+# The innermost IP packet of a frame. A field of a header that the packet lacks is 0, and a port `NO_PORT`.
+PACKET = np.dtype(
+    [
+        ("time_ns", np.int64),
+        ("src_high", np.uint64),  # an address as two halves; IPv4 uses the low one
+        ("src_low", np.uint64),
+        ("dst_high", np.uint64),
+        ("dst_low", np.uint64),
+        ("scope", np.uint64),  # hash of the VLAN stack and tunnel ids
+        ("content", np.uint64),  # hash of the scope and the IP packet's bytes
+        ("datagram", np.uint64),  # hash that the fragments of one datagram share; 0 if not fragmented
+        ("carrier", np.uint64),  # `datagram` of the tunnel packet around this one
+        ("flow", np.uint64),  # hash of the scope and the 5-tuple, equal in both directions
+        ("era", np.int64),  # how often the capture's clock has stepped back so far
+        ("src_port", np.int32),
+        ("dst_port", np.int32),
+        ("ip_length", np.uint32),
+        ("tcp_payload_length", np.uint32),
+        ("tcp_sequence", np.uint32),
+        ("tcp_acknowledgement", np.uint32),
+        ("fragment_offset", np.uint16),  # bytes
+        ("tcp_flags", np.uint16),
+        ("tcp_window", np.uint16),
+        ("udp_length", np.uint16),
+        ("modbus_length", np.uint16),
+        ("modbus_transaction", np.uint16),
+        ("modbus_protocol", np.uint16),
+        ("modbus_unit", np.uint8),
+        ("modbus_function", np.uint8),
+        ("ip_version", np.uint8),
+        ("ip_flags", np.uint8),
+        ("protocol", np.uint8),
+        ("tcp_header_length", np.uint8),
+        ("icmp_type", np.uint8),
+        ("icmp_code", np.uint8),
+        ("side", np.uint8),  # which of the flow's two ends sent it
+        ("skip", np.uint8),
+    ],
+    align=True,
+)
+
+
+def protocol_name(number: int) -> str:
+    return next((name for name, known in PROTOCOLS.items() if known == number), str(number))
+
+
+def address_text(version: int, high: int, low: int) -> str:
+    return str(IPv4Address(low) if version == 4 else IPv6Address(high << 64 | low))
