@@ -35,9 +35,9 @@ CONTROLLER = Stack(30, False, SEGMENT_SIZE, 8192)
 # Tools that craft packets send bare headers, or copy those of an operating system.
 CRAFTED = (
     Stack(64, False, NO_OPTIONS, 512),
-    Stack(255, False, NO_OPTIONS, 65535),
     Stack(48, False, SEGMENT_SIZE, 1024),
-    Stack(128, True, NO_OPTIONS, 8192),
+    Stack(255, False, SCALING, 65535),
+    LINUX,
     OLD_LINUX,
     WINDOWS,
 )
@@ -106,13 +106,25 @@ def _services(rng: Generator) -> Iterator[Flows]:
     for line in range(lines.max()):
         logs.send(CLIENT, [messages.syslog(size) for size in rng.integers(30, 150, len(logs))], where=line < lines)
         logs.wait(gap_seconds)
-    yield from (dns, ntp, logs)
+    yield from (dns, ntp, logs, _streams(rng))
+
+
+def _streams(rng: Generator) -> Flows:
+    """Vibration sensors stream blocks of readings at a steady pace, and nobody answers."""
+    flows = Flows(rng, UDP, SENSORS, SERVERS, 5140, rng.uniform(0, 1, 80))
+    blocks = [messages.filler(size) for size in rng.choice([16, 64, 256, 512, 1024, 1400], len(flows))]
+    period_seconds = rng.choice([0.5, 1, 2], len(flows))
+    while (active := flows.seconds < SECONDS).any():
+        flows.send(CLIENT, blocks, where=active)
+        flows.wait(period_seconds)
+    return flows
 
 
 def _pings(rng: Generator) -> Iterator[Flows]:
-    """Monitoring checks that devices are alive, with the usual sizes of ping; a few are switched off."""
+    """Monitoring checks that devices are alive, now and then with full-size pings; a few are switched off."""
     flows = Flows(rng, ICMP, STATIONS, SENSORS, 0, rng.uniform(0, SECONDS, 2200))
     sizes, echoes = rng.choice([32, 56], len(flows)), rng.choice([1, 1, 3, 4, 5], len(flows))
+    sizes[(echoes > 1) & flows.chance(0.2)] = 1472
     _ping(flows, sizes, echoes, rng.choice([0.2, 1, 1], len(flows)), answered=flows.chance(0.97))
     yield flows
 
@@ -197,14 +209,16 @@ def _syn_flood(rng: Generator) -> Iterator[Flows]:
 
 
 def _udp_flood(rng: Generator) -> Iterator[Flows]:
-    """Single datagrams from forged addresses, and runs of them from bots."""
+    """Single datagrams from forged addresses, and runs of them from bots at an echo service, which answers some."""
     forged = Flows(rng, UDP, FORGED, SERVERS, 9, _waves(rng, 14, 250))
     forged.send(CLIENT, [messages.filler(size) for size in _flood_sizes(forged, [0, 1, 18, 512, 1024, 1472])])
-    bots = Flows(rng, UDP, BOTS, SERVERS, 9, _waves(rng, 26, 100))
-    payloads = [messages.filler(size) for size in _flood_sizes(bots, [1, 18, 64, 512, 1024, 1472])]
+    bots = Flows(rng, UDP, BOTS, SERVERS, 7, _waves(rng, 26, 100))
+    payloads = [messages.filler(size) for size in _flood_sizes(bots, [18, 32, 64, 100, 512, 1472])]
     datagrams, gap_seconds = rng.integers(4, 14, len(bots)), bots.spread(0.00005, 0.02)
+    answered = bots.chance(0.25)
     for datagram in range(datagrams.max()):
         bots.send(CLIENT, payloads, where=datagram < datagrams)
+        bots.answer(SERVER, payloads, where=(datagram < datagrams) & answered)
         bots.wait(gap_seconds)
     yield from (forged, bots)
 
