@@ -1,7 +1,18 @@
 """Federated intrusion detection for industrial networks. Importing this package imports nothing heavy."""
 
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 # In a checkout, datamodules/, callbacks/ and configs/ lie beside this package; a wheel has them inside it.
 if not (Path(__file__).parent / "datamodules").is_dir():
     __path__.append(str(Path(__file__).parents[1]))
+
+_HOMES = {"fit": "commands", "prepare": "commands", "test": "commands", "inspect": "traffic.inspection"}
+__all__ = ["fit", "inspect", "prepare", "test"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

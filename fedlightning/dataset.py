@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 BENIGN = "benign"
+WINDOW_CLASSES = (BENIGN, "attack")
 
 
 class Split(IntEnum):
@@ -137,3 +138,7 @@ class Source(ABC):
     @abstractmethod
     def load(self, seed: int) -> Dataset:
         """Read the samples, through the cache. The same inputs and seed give the same samples in the same order."""
+
+    def for_testing(self, columns: Sequence[str]) -> "Source":
+        """This source as a trained model needs it, which takes these features."""
+        return self

@@ -1,0 +1,1 @@
+"""The round loop, local training, placing clients on ranks, exchange and the compiled step."""

@@ -1,0 +1,28 @@
+"""A checkpoint each round."""
+
+from typing import Any
+
+from fedlightning.federation.records import Callback, Plan, Progress, RoundReport
+from fedlightning.models import Classifier
+from fedlightning.runs import RunFolder, pack_progress, save_checkpoint
+
+
+class Checkpoints(Callback):
+    """Writes `last.ckpt`, from which a run resumes, and `best.ckpt`. Both hold `facts` about the data."""
+
+    def __init__(self, run: RunFolder, model: Classifier, facts: dict[str, Any]) -> None:
+        self.run, self.model, self.facts = run, model, facts
+
+    def on_fit_start(self, plan: Plan, progress: Progress) -> None:
+        if progress.best_round:  # a kill may have come between the two files
+            self._save_best(progress)
+
+    def on_round_end(self, progress: Progress, report: RoundReport) -> None:
+        ours = {"round": progress.round, "progress": pack_progress(progress)}
+        save_checkpoint(self.run.checkpoint("last"), self.model, progress.current, self.facts | ours)
+        if progress.best_round == progress.round > 0:
+            self._save_best(progress)
+
+    def _save_best(self, progress: Progress) -> None:
+        ours = {"round": progress.best_round}
+        save_checkpoint(self.run.checkpoint("best"), self.model, progress.best, self.facts | ours)

@@ -1,0 +1,47 @@
+"""A line per round on stderr and, on a terminal, a bar beneath them."""
+
+import logging
+import sys
+from time import perf_counter
+from typing import Any
+
+from tqdm import tqdm
+
+from fedlightning.display import number
+from fedlightning.federation.records import Callback, Plan, Progress, RoundReport
+
+log = logging.getLogger(__name__)
+
+
+class ProgressLines(Callback):
+    """The time left follows from the steps that the remaining rounds hold, as rounds differ in size."""
+
+    def __init__(self, simulated: bool) -> None:
+        self.validation = "simulated validation" if simulated else "validation"
+
+    def on_fit_start(self, plan: Plan, progress: Progress) -> None:
+        self.plan, self.started, self.first_steps = plan, perf_counter(), progress.steps
+        self.bar = tqdm(
+            total=sum(plan.steps), initial=progress.steps, unit="step", file=sys.stderr, disable=None, leave=False
+        )
+
+    def on_round_end(self, progress: Progress, report: RoundReport) -> None:
+        scores, done = report.validation.pooled, progress.steps - self.first_steps
+        parts = [
+            f"round {progress.round:>{len(str(self.plan.rounds))}}/{self.plan.rounds}",
+            f"loss {number(report.losses.get('cross_entropy')):>6}",
+            f"{self.validation}: accuracy {number(scores['accuracy'])}  F1 {number(scores['f1']):>6}",
+            "best" if progress.best_round == progress.round > 0 else "    ",
+        ]
+        if done and progress.round < self.plan.rounds:
+            left_seconds = (perf_counter() - self.started) / done * (sum(self.plan.steps) - progress.steps)
+            parts.append(f"{tqdm.format_interval(left_seconds)} left")
+        self.bar.clear()
+        log.info("  ".join(parts).rstrip())
+        for name in report.left_out:
+            log.warning("Round %d leaves out the update of %r, which is not finite.", progress.round, name)
+        self.bar.update(progress.steps - self.bar.n)
+        self.bar.refresh()
+
+    def on_fit_end(self, metrics: dict[str, Any]) -> None:
+        self.bar.close()

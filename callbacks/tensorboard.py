@@ -1,0 +1,70 @@
+"""Curves by round, and pictures of the data, for TensorBoard."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from torch.utils.tensorboard import SummaryWriter
+
+from fedlightning.federation.records import Callback, Plan, Progress, RoundReport
+
+from .pictures import heat_map
+
+_CLIENTS_SHOWN = 64  # with curves or a row of the picture each; metrics.json has them all
+
+
+class TensorBoard(Callback):
+    """The step is the round. With simulated data, every tag starts with `simulated-`.
+
+    `matrices` are drawn once, by title; `label_counts` is clients × labels.
+    """
+
+    def __init__(
+        self, folder: Path, simulated: bool, label_counts: pd.DataFrame, matrices: Mapping[str, pd.DataFrame]
+    ) -> None:
+        self.folder, self.simulated = folder, simulated
+        self.label_counts = label_counts.head(_CLIENTS_SHOWN)
+        self.matrices = {"samples by client and class": self.label_counts, **matrices}
+
+    def on_fit_start(self, plan: Plan, progress: Progress) -> None:
+        # `purge_step` hides what a killed run logged after its last checkpoint.
+        self.writer = SummaryWriter(str(self.folder), purge_step=progress.round + 1 if progress.round else 0)
+        if progress.round == 0:
+            for title, matrix in self.matrices.items():
+                self._draw("data", title, matrix, 0)
+
+    def on_round_end(self, progress: Progress, report: RoundReport) -> None:
+        self._add("validation", report.validation.pooled, progress.round)
+        self._add("loss", report.losses, progress.round)
+        self._add("updates", {"left_out": float(len(report.left_out))}, progress.round)
+        shown = self.label_counts.index
+        for client in shown:
+            self._add("client_validation", report.validation.clients[client], progress.round, client)
+            if client in report.updates:
+                self._add("client_loss", report.updates[client].losses, progress.round, client)
+                figures = {figure: values[client] for figure, values in report.figures.items()}
+                self._add("client_weight", figures, progress.round, client)
+        self.writer.flush()
+
+    def on_fit_end(self, metrics: dict[str, Any]) -> None:
+        scores, last_round = metrics["test"], metrics["rounds"]
+        self._add("test", scores, last_round)
+        if scores["samples"]:
+            classes = list(scores["classes"])
+            confusion = pd.DataFrame(scores["confusion"], classes, classes)
+            self._draw("test", "confusion matrix", confusion.rename_axis(index="true", columns="predicted"), last_round)
+        self.writer.close()
+
+    def _add(self, group: str, values: Mapping[str, Any], round_number: int, client: str | None = None) -> None:
+        for name, value in values.items():
+            if isinstance(value, float):
+                tag = self._tag(group, name if client is None else f"{name}/{client}")
+                self.writer.add_scalar(tag, value, round_number)
+
+    def _draw(self, group: str, title: str, matrix: pd.DataFrame, round_number: int) -> None:
+        picture = heat_map(matrix, f"{title}, simulated data" if self.simulated else title)
+        self.writer.add_image(self._tag(group, title), picture, round_number, dataformats="HWC")
+
+    def _tag(self, group: str, name: str) -> str:
+        return f"{'simulated-' if self.simulated else ''}{group}/{name}"

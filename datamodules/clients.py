@@ -1,0 +1,99 @@
+"""From a source's samples to the clients' shards."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from fedlightning.dataset import BENIGN, WINDOW_CLASSES, Dataset, Split
+from fedlightning.errors import require
+
+from .partitioners import Partitioner
+from .shard import ClientShard, Encoder, Pool
+from .splits import SplitSettings, draw_split, sample_hashes, thin_training
+
+_SPLITS = (Split.TRAIN, Split.VALIDATION, Split.TEST, Split.GLOBAL_TEST)
+
+
+@dataclass(frozen=True)
+class Clients:
+    """A dataset in which every sample has its client and its split, and each sample's hash."""
+
+    dataset: Dataset
+    hashes: np.ndarray
+    digest: str  # of the samples as the source gave them
+
+    @classmethod
+    def deal(cls, dataset: Dataset, settings: SplitSettings, partitioner: Partitioner | None, seed: int) -> "Clients":
+        """Split, then partition: the test samples are the same whichever way the clients are cut."""
+        require(len(dataset) > 0, "The data hold no samples. Check data.path.")
+        split, hashes = draw_split(dataset, settings, seed), sample_hashes(dataset)
+        notes = thin_training(dataset, split, hashes, settings, seed)
+        require(bool((split == Split.TRAIN).any()), "The data hold no training samples. Check data.path.")
+        client = partitioner.assign(dataset, seed) if partitioner else dataset.client
+        return cls(
+            replace(dataset, split=split, client=client, warnings=(*dataset.warnings, *notes)),
+            hashes,
+            digest_of(dataset, hashes),
+        )
+
+    @classmethod
+    def for_testing(cls, dataset: Dataset) -> "Clients":
+        """Every sample is a test sample of the client that the source gives it."""
+        return cls(replace(dataset, split=np.full(len(dataset), Split.TEST, np.int8)), np.zeros(len(dataset)), "")
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return WINDOW_CLASSES if self.dataset.windows else self.dataset.label.names
+
+    def training_sets(self) -> Iterator[Dataset]:
+        """Each client's training samples, as read, for the summaries that it discloses."""
+        return (self.dataset[rows[Split.TRAIN]] for rows in self._rows if len(rows[Split.TRAIN]))
+
+    def shards(self, encoder: Encoder, classes: Sequence[str], batch_size: int) -> list[ClientShard]:
+        copied = pd.Series(self.hashes).isin(self.hashes[self.dataset.split == Split.TRAIN]).to_numpy()
+        pool = Pool(self.dataset, encoder, self._targets(classes), copied)
+        names = self.dataset.client.names
+        return [ClientShard(name, pool, rows, batch_size) for name, rows in zip(names, self._rows, strict=True)]
+
+    def label_counts(self) -> pd.DataFrame:
+        """Samples in use, clients × labels."""
+        client, label, used = self.dataset.client, self.dataset.label, self.dataset.split != Split.UNDECIDED
+        counts = np.zeros((len(client.names), len(label.names)), np.int64)
+        np.add.at(counts, (client.codes[used], label.codes[used]), 1)
+        return pd.DataFrame(counts, list(client.names), list(label.names))
+
+    def split_counts(self) -> pd.DataFrame:
+        """Samples, clients × splits."""
+        counts = [[len(rows[split]) for split in _SPLITS] for rows in self._rows]
+        return pd.DataFrame(counts, list(self.dataset.client.names), [split.name.lower() for split in _SPLITS])
+
+    @cached_property
+    def _rows(self) -> list[dict[Split, np.ndarray]]:
+        data, none = self.dataset, np.zeros(0, np.int64)
+        found = pd.DataFrame({"client": data.client.codes, "split": data.split}).groupby(["client", "split"]).indices
+        return [{s: np.asarray(found.get((c, s), none)) for s in _SPLITS} for c in range(len(data.client.names))]
+
+    def _targets(self, classes: Sequence[str]) -> np.ndarray:
+        label = self.dataset.label
+        if self.dataset.windows:
+            return np.array([name != BENIGN for name in label.names], np.int64)[label.codes]
+        index = {name.casefold(): position for position, name in enumerate(classes)}
+        unknown = [label.names[code] for code in np.unique(label.codes) if label.names[code].casefold() not in index]
+        require(
+            not unknown,
+            f"The model does not know the classes {', '.join(unknown)}; it knows {', '.join(classes)}. "
+            "Leave them out with --data.drop_classes.",
+        )
+        return np.array([index.get(name.casefold(), -1) for name in label.names])[label.codes]
+
+
+def digest_of(dataset: Dataset, hashes: np.ndarray) -> str:
+    """Changes with any sample, its label, its client, its flow or its split."""
+    digest = hashlib.sha256(repr((dataset.features, dataset.label.names, dataset.client.names)).encode())
+    for array in (hashes, dataset.label.codes, dataset.client.codes, pd.factorize(dataset.group)[0], dataset.split):
+        digest.update(array.astype(np.int64))
+    return digest.hexdigest()

@@ -1,0 +1,135 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` and `inspect` start at once."""
+
+import argparse
+import json
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedlightning import display
+from fedlightning.errors import UserError, require
+
+log = logging.getLogger("fedlightning")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. Results go to stdout, notes to stderr, and a user's mistake gives exit status 2."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Printable())
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        arguments, flags = _parser().parse_known_args(argv)
+        if getattr(arguments, "data_path", None) is not None:
+            flags.append(f"--data.path={arguments.data_path}")
+        print(arguments.command(arguments, flags))
+    except (UserError, OSError) as error:
+        log.error("error: %s", error)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        log.removeHandler(handler)
+    return 0
+
+
+def _fit(arguments: argparse.Namespace, flags: list[str]) -> str:
+    from fedlightning.commands import fit
+    from fedlightning.config import dump_config, load_config
+
+    config, allow_import = arguments.config, arguments.allow_import
+    if arguments.print_config:
+        return dump_config(load_config(config, flags, allow_import)[1]).rstrip()
+    return display.scores_table(
+        fit(config, flags, out=arguments.out, resume=arguments.resume, allow_import=allow_import)
+    )
+
+
+def _prepare(arguments: argparse.Namespace, flags: list[str]) -> str:
+    from fedlightning.commands import prepare
+
+    clients = prepare(arguments.config, flags, allow_import=arguments.allow_import)
+    corner = "simulated" if clients.dataset.simulated else "client"
+    parts = [display.printable("\n".join(clients.dataset.details))]
+    for counts in (clients.label_counts(), clients.split_counts()):
+        rows = [[corner, *counts.columns], *counts.itertuples(), ["all", *counts.sum().tolist()]]
+        parts.append(display.table(rows))
+    return "\n\n".join(filter(None, parts))
+
+
+def _test(arguments: argparse.Namespace, flags: list[str]) -> str:
+    from fedlightning.commands import test
+
+    metrics = test(arguments.run, flags, allow_import=arguments.allow_import)
+    return json.dumps(metrics, indent=2) if arguments.json else display.scores_table(metrics)
+
+
+def _inspect(arguments: argparse.Namespace, flags: list[str]) -> str:
+    from fedlightning.traffic.inspection import inspect, render_json, render_text
+
+    require(not flags, f"inspect does not know {' '.join(flags)}. See inspect --help.")
+    summaries = inspect(arguments.captures, arguments.rotated, arguments.packets)
+    for summary in summaries:
+        for warning in summary.warnings:
+            log.warning("%s", warning)
+    return render_json(summaries) if arguments.json else render_text(summaries)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "fedlightning", description="Federated intrusion detection for industrial networks."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(command: object, name: str, summary: str, add_help: bool = True) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary, add_help=add_help, allow_abbrev=False)
+        subparser.set_defaults(command=command)
+        return subparser
+
+    fit = add(_fit, "fit", "prepare the data, train a model across the clients, and test it", add_help=False)
+    prepare = add(_prepare, "prepare", "build the cache, and show each client's samples", add_help=False)
+    test = add(_test, "test", "score a run's best model, on its own test data or on other data")
+    inspect = add(_inspect, "inspect", "show what packet captures hold")
+
+    for command in (fit, prepare):
+        command.add_argument("-h", "--help", action=_HelpWithSettings, nargs=0, help="show this, and every setting")
+        command.add_argument("--config", required=True, metavar="FILE", help="the settings; any of them is a flag too")
+        for component in ("data", "partition", "model", "strategy"):
+            command.add_argument(f"--{component}.help", action=_HelpWithSettings, help=argparse.SUPPRESS)
+    fit.add_argument("--out", metavar="DIR", help="the run folder, in place of logs/NAME/version_N")
+    fit.add_argument("--resume", action="store_true", help="continue the run in --out, or the newest of this name")
+    fit.add_argument("--print_config", action="store_true", help="print the resolved settings, and stop")
+    test.add_argument("run", metavar="RUN", help="a run folder")
+    for command in (fit, prepare, test):
+        command.add_argument("--data.path", dest="data_path", metavar="PATH", help="where the data lie")
+        command.add_argument(
+            "--allow-import", action="append", default=[], metavar="PACKAGE", help="let the config name its classes"
+        )
+    inspect.add_argument("captures", nargs="+", metavar="CAPTURE", help="pcap or pcapng files, compressed or not")
+    inspect.add_argument("--rotated", action="store_true", help="read the files as one capture, in order of time")
+    inspect.add_argument("--packets", type=Path, metavar="OUT.csv", help="write a row for each used packet")
+    for command in (test, inspect):
+        command.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+class _HelpWithSettings(argparse.Action):
+    """The settings' help comes from their classes, which take seconds to import."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: object, name: object, flag: str | None = None
+    ) -> None:
+        from fedlightning.config import print_settings
+
+        if name:
+            print_settings(str(flag), str(name))
+        else:
+            parser.print_help()
+            print_settings()
+        sys.exit(0)
+
+
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return display.printable(super().format(record))

@@ -1,0 +1,178 @@
+"""A run's settings: from a YAML file, overridden by flags."""
+
+import argparse
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import jsonargparse
+import yaml
+
+# A config can name a shipped class without its module once that class is imported.
+from fedlightning.datamodules.partitioners import Partitioner
+from fedlightning.datamodules.splits import SplitSettings
+from fedlightning.dataset import Source
+from fedlightning.errors import UserError, require
+from fedlightning.federation.local import LocalSettings
+from fedlightning.federation.ranks import Accelerator
+from fedlightning.federation.records import BestBy
+from fedlightning.models import Classifier
+from fedlightning.strategies import Strategy
+from fedlightning.tables.encoding import TableEncoding
+
+Overrides = Sequence[str] | Mapping[str, Any]
+_COMPONENTS = ("data", "partition", "model", "strategy")
+_MAX_PROCESSES = 1024
+
+
+@dataclass(frozen=True)
+class Config:
+    """A run's settings.
+
+    Args:
+        data: The source of samples. `--data.help NAME` lists a source's settings.
+        model: The model. `--model.help NAME` lists its settings.
+        strategy: How the clients' updates combine: DynamicWeights, FedAvg or Uniform.
+        partition: How samples are dealt to clients. With null, the source's own clients stand.
+        split: Which samples train, validate and test.
+        encoding: How table rows become numbers.
+        local: How a client trains.
+        name: Runs go to logs/NAME/version_N.
+        seed: Draws the sample, the split, the first weights, each round's clients and their batches.
+        rounds: Rounds of training.
+        participation: The share of the clients that trains in a round.
+        best_by: The validation score that picks the best round: the mean of the clients' balanced accuracies, or the
+            accuracy or F1 of their samples pooled.
+        accelerator: With auto, GPUs if there are any.
+        devices: GPUs or CPU processes. With auto, as many as there are and a round can use.
+        threads: Threads in each process. Results on a CPU depend on this, and not on devices.
+        compile: Compile the training step. With auto, for runs of 2,000 steps or more.
+    """
+
+    data: Source
+    model: Callable[[Sequence[int], Sequence[str]], Classifier]
+    strategy: Strategy
+    partition: Partitioner | None = None
+    split: SplitSettings = field(default_factory=SplitSettings)
+    encoding: TableEncoding = field(default_factory=TableEncoding)
+    local: LocalSettings = field(default_factory=LocalSettings)
+    name: str = "run"
+    seed: int = 0
+    rounds: int = 20
+    participation: float = 1.0
+    best_by: BestBy = "client_balanced_accuracy"
+    accelerator: Accelerator = "auto"
+    devices: int | Literal["auto"] = "auto"
+    threads: int = 1
+    compile: bool | Literal["auto"] = "auto"
+
+    def __post_init__(self) -> None:
+        require(
+            bool(re.fullmatch(r"\w[\w .+-]*", self.name)), f"name is {self.name!r}; it must be a plain folder name."
+        )
+        require(self.seed >= 0, f"seed is {self.seed}; it must be 0 or more.")
+        require(self.rounds >= 1, f"rounds is {self.rounds}; it must be 1 or more.")
+        require(0 < self.participation <= 1, f"participation is {self.participation}; it must be above 0, up to 1.")
+        for name, count in {"devices": self.devices, "threads": self.threads}.items():
+            fits = count == "auto" or 1 <= int(count) <= _MAX_PROCESSES
+            require(fits, f"{name} is {count}; it must lie between 1 and {_MAX_PROCESSES}.")
+
+
+def load_config(
+    path: str | Path, overrides: Overrides = (), allow_import: Sequence[str] = ()
+) -> tuple[Config, dict[str, Any]]:
+    """The settings as objects, and resolved as plain values that repeat the run from any folder.
+
+    `overrides` are flags, or values by dotted key. The file may name classes of the packages in `allow_import`.
+    """
+    stored = read_yaml(Path(path))
+    _check_imports(stored, ["fedlightning", *allow_import], path)
+    if isinstance(overrides, Mapping):
+        overrides = [f"--{key}={_as_flag(value)}" for key, value in overrides.items()]
+    parser = _parser()
+    parser.add_argument("--stored", action="config")
+    try:
+        values = parser.parse_args(["--stored", yaml.safe_dump(stored), *overrides])
+        values.pop("stored")
+        resolved = values.clone().as_dict()
+        objects = parser.instantiate(values)
+    except jsonargparse.ArgumentError as error:
+        raise UserError(f"In {path} or a flag: {error}") from error
+    return Config(**vars(objects)), _lasting(resolved)
+
+
+def dump_config(resolved: dict[str, Any]) -> str:
+    return yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True)
+
+
+def print_settings(*flags: str) -> None:
+    """Print the help of all settings, or with `--model.help NAME` and the like, of one class's."""
+    parser = _parser(usage=argparse.SUPPRESS, add_help=False)
+    try:
+        print(parser.parse_args(flags) if flags else parser.format_help())
+    except jsonargparse.ArgumentError as error:
+        raise UserError(str(error)) from error
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        stored = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read the config {path}: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {error}") from error
+    require(isinstance(stored, dict), f"{path} must hold settings, one `key: value` a line.")
+    return stored
+
+
+def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
+    """What differs between two resolved configs, in words, by dotted key."""
+    old, new = _flatten(before), _flatten(after)
+    return {key: f"{key} was {old[key]}, and is now {new[key]}" for key in old if key in new and old[key] != new[key]}
+
+
+def _parser(**options: Any) -> jsonargparse.ArgumentParser:
+    parser = jsonargparse.ArgumentParser(prog="fedlightning", exit_on_error=False, allow_abbrev=False, **options)
+    parser.add_class_arguments(Config)
+    return parser
+
+
+def _lasting(resolved: dict[str, Any]) -> dict[str, Any]:
+    """With absolute paths, and shipped classes by name alone, as their modules may move."""
+    for component in filter(None, map(resolved.get, _COMPONENTS)):
+        component["class_path"] = re.sub(r"^fedlightning\..*\.", "", component["class_path"])
+    data = resolved["data"].get("init_args", {})
+    for key, value in data.items():
+        if isinstance(value, str) and (key.endswith("path") or Path(value).suffix in (".yaml", ".yml")):
+            data[key] = str(Path(value).expanduser().resolve())
+    return resolved
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        name = prefix if key in ("init_args", "class_path") else f"{prefix}.{key}".lstrip(".")
+        flat |= _flatten(value, name) if isinstance(value, dict) else {name: value}
+    return flat
+
+
+def _as_flag(value: Any) -> str:
+    return str(value) if isinstance(value, str | Path) else json.dumps(value, default=str)
+
+
+def _check_imports(value: Any, packages: list[str], path: str | Path, key: str = "") -> None:
+    """jsonargparse imports a class before it checks it, and importing runs code."""
+    if isinstance(value, dict | list):
+        for inner_key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            _check_imports(inner, packages, path, f"{key}.{inner_key}".lstrip("."))
+    elif isinstance(value, str) and (key in _COMPONENTS or "class_path" in key + value):
+        named = re.fullmatch(r"[\w.]+", value)
+        allowed = named and ("." not in value or any(value.startswith(f"{package}.") for package in packages))
+        require(
+            bool(allowed),
+            f"{path} sets {key} to {value!r}, which is not a class of fedlightning. Importing runs code: "
+            f"if you trust it, add --allow-import {value.partition('.')[0] if named else 'PACKAGE'}.",
+        )

@@ -1,0 +1,51 @@
+"""Results as text for a terminal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+_COLUMNS = {"accuracy": "accuracy", "precision": "precision", "recall": "recall", "f1": "F1", "auc": "AUC"}
+_CLIENTS_SHOWN = 30
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelled out, so that a name from a file cannot steer the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}"
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """Aligned columns: the first to the left, the rest to the right."""
+    cells = [[f"{cell:,}" if isinstance(cell, int) else printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells)
+    return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def scores_table(metrics: dict[str, Any]) -> str:
+    """The closing table of `fit` and `test`."""
+    test, clients = metrics["test"], list(metrics["clients"].items())
+    rows = [("global test", test)]
+    if "weighted" in test:
+        rows = [("global test, macro", test), ("  weighted by support", test | test["weighted"])]
+    if "test_without_copies" in metrics:
+        rows.append(("  with no copy in training", metrics["test_without_copies"]))
+    rows += clients[:_CLIENTS_SHOWN]
+    columns = _COLUMNS | ({"false_positive_rate": "false positives"} if "false_positive_rate" in test else {})
+    body = [[name, scores["samples"], *(number(scores.get(key)) for key in columns)] for name, scores in rows]
+    data = "simulated data" if metrics["simulated"] else "test data"
+    parts = [
+        f"The model of round {metrics['best_round']} on {data}:\n" + table([["", "samples", *columns.values()], *body])
+    ]
+    if len(clients) > _CLIENTS_SHOWN:
+        parts[0] += f"\nand {len(clients) - _CLIENTS_SHOWN:,} more clients"
+    if "weighted" in test:
+        keys = list(_COLUMNS)[1:]
+        body = [
+            [name, scores["support"], *(number(scores[key]) for key in keys)]
+            for name, scores in test["classes"].items()
+        ]
+        parts.append(table([["class", "support", *(_COLUMNS[key] for key in keys)], *body]))
+    return "\n\n".join(parts)

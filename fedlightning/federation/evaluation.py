@@ -1,0 +1,67 @@
+"""Scoring a model on the clients' samples, spread over the ranks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from lightning.fabric import Fabric
+from torch import Tensor
+
+from fedlightning.dataset import Split
+from fedlightning.federation.ranks import spread
+from fedlightning.federation.shards import ResidentShards
+from fedlightning.models import Classifier
+from fedlightning.models.metrics import Scorer, Scores
+
+_BATCH_SIZE = 512
+
+
+class Predictions(NamedTuple):
+    logits: Tensor
+    y: Tensor
+
+    @classmethod
+    def pool(cls, parts: Sequence["Predictions"]) -> "Predictions":
+        return cls(torch.cat([part.logits for part in parts]), torch.cat([part.y for part in parts]))
+
+
+class Evaluation(NamedTuple):
+    """Scores of all clients' samples pooled, and of each client's, by name."""
+
+    pooled: Scores
+    clients: dict[str, Scores]
+
+
+@torch.no_grad()
+def predict(fabric: Fabric, model: Classifier, data: ResidentShards, split: Split) -> list[Predictions]:
+    """Every client's predictions for one split, on every rank."""
+    model.eval()
+
+    def for_client(client: int) -> Predictions:
+        x, y = data.get(client, split)
+        logits = [model(batch) for batch in x.split(_BATCH_SIZE)] if len(y) else [x.new_zeros(0, len(model.classes))]
+        return Predictions(torch.cat(logits).cpu(), y.cpu())
+
+    sizes = {client: shard.size(split) for client, shard in enumerate(data.shards)}
+    return list(spread(fabric, sizes, for_client).values())
+
+
+def evaluate(fabric: Fabric, model: Classifier, data: ResidentShards, split: Split) -> Evaluation:
+    predictions, scorer = predict(fabric, model, data, split), Scorer(model.classes)
+    tasks = [*predictions, Predictions.pool(predictions)]  # a mean of the clients' F1 is not the pooled F1
+    sizes = {index: len(task.y) + 1 for index, task in enumerate(tasks)}
+    *clients, pooled = spread(fabric, sizes, lambda index: scorer.score(*tasks[index])).values()
+    return Evaluation(pooled, {shard.name: scores for shard, scores in zip(data.shards, clients, strict=True)})
+
+
+def final_scores(fabric: Fabric, model: Classifier, data: ResidentShards) -> Scores:
+    """Scores on the global test set and each client's own. Where none is set aside, the clients' together are it."""
+    split = Split.GLOBAL_TEST if any(shard.size(Split.GLOBAL_TEST) for shard in data.shards) else Split.TEST
+    by_client, scorer = evaluate(fabric, model, data, Split.TEST), Scorer(model.classes)
+    logits, y = Predictions.pool(predict(fabric, model, data, split))
+    new = ~torch.cat([shard.copied(split) for shard in data.shards])
+    return {
+        "test": scorer.score(logits, y),
+        "test_without_copies": scorer.score(logits[new], y[new]),
+        "clients": by_client.clients,
+    }

@@ -1,0 +1,129 @@
+"""Starting a process per device with Fabric, and sharing work between them."""
+
+import heapq
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.strategies import DDPStrategy
+
+from fedlightning.errors import UserError, require
+
+Accelerator = Literal["auto", "cpu", "cuda", "gpu"]
+Result = TypeVar("Result")
+
+
+def choose_devices(accelerator: Accelerator, wanted: int | Literal["auto"], useful: int) -> tuple[str, int]:
+    """The kind of device and how many: those wanted, or all there are, up to the number that a round can use."""
+    gpus = torch.cuda.device_count()
+    if accelerator == "cpu" or (accelerator == "auto" and not gpus):
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        return "cpu", min(cores, useful) if wanted == "auto" else wanted
+    require(gpus > 0, f"accelerator is {accelerator}, but torch finds no CUDA device. Use --accelerator cpu.")
+    require(wanted == "auto" or wanted <= gpus, f"devices is {wanted}, but there are {gpus} GPUs. Lower --devices.")
+    return "cuda", min(gpus, useful) if wanted == "auto" else wanted
+
+
+def single_rank(kind: str, callbacks: Sequence[object] = ()) -> Fabric:
+    return Fabric(accelerator=kind, devices=1, callbacks=list(callbacks), plugins=[LightningEnvironment()])
+
+
+def launch(function: Callable[[Fabric], None], kind: str, devices: int, callbacks: Sequence[object]) -> None:
+    """Run the function on every rank, and wait for them. One rank runs in this process."""
+    if devices == 1:
+        function(single_rank(kind, callbacks))
+        return
+    # Forking saves each rank seconds of imports, but is safe neither beside CUDA nor on macOS.
+    start_method: Any = "fork" if sys.platform == "linux" and not torch.cuda.device_count() else "spawn"
+    with tempfile.TemporaryDirectory(prefix="fedlightning-") as folder:
+        strategy = _SeparateModels(Path(folder, "store"), start_method)
+        others = set(multiprocessing.active_children())
+        try:
+            Fabric(accelerator=kind, strategy=strategy, devices=devices, callbacks=list(callbacks)).launch(function)
+        except torch.multiprocessing.ProcessRaisedException as error:
+            # Only the text of a rank's traceback reaches this process.
+            _, found, message = str(error).rpartition(f"\n{UserError.__module__}.{UserError.__name__}: ")
+            if found:
+                raise UserError(message.strip()) from None
+            raise
+        finally:
+            for rank in set(multiprocessing.active_children()) - others:  # left running by an interrupt
+                rank.kill()
+                rank.join()
+
+
+@contextmanager
+def pinned_threads(threads: int) -> Iterator[None]:
+    """Sums depend on the thread count, which Fabric would otherwise derive from the number of ranks."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def place(costs: Mapping[int, int], ranks: int) -> list[list[int]]:
+    """Each rank's tasks: the costliest first, each on the rank with the least work so far."""
+    placed: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for task in sorted(costs, key=lambda task: (-costs[task], task)):
+        load, rank = loads[0]
+        placed[rank].append(task)
+        heapq.heapreplace(loads, (load + costs[task], rank))
+    return placed
+
+
+def spread(fabric: Fabric, costs: Mapping[int, int], work: Callable[[int], Result]) -> dict[int, Result]:
+    """Do each task on one rank. Every rank gets all results, in task order."""
+    mine = {task: work(task) for task in place(costs, fabric.world_size)[fabric.global_rank]}
+    results = {task: result for part in gather(fabric, mine) for task, result in part.items()}
+    return {task: results[task] for task in sorted(costs)}
+
+
+def gather(fabric: Fabric, value: Result) -> list[Result]:
+    """Every rank's value, in rank order."""
+    values = [value] * fabric.world_size
+    if fabric.world_size > 1:
+        torch.distributed.all_gather_object(values, value)
+    return values
+
+
+class _SeparateModels(DDPStrategy):
+    """Ranks on one machine that meet through a private file and talk over loopback alone.
+
+    Each trains other clients, so no module is wrapped: DDP would average their gradients. What they exchange is
+    aggregated on the CPU, so gloo serves GPUs too.
+    """
+
+    def __init__(self, store: Path, start_method: Literal["fork", "spawn"]) -> None:
+        super().__init__(cluster_environment=LightningEnvironment(), start_method=start_method)
+        self.store = store
+
+    def setup_module(self, module: Any) -> Any:
+        return module
+
+    def _setup_distributed(self) -> None:
+        self._set_world_ranks()
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+        store = torch.distributed.FileStore(str(self.store), self.world_size)
+        torch.distributed.init_process_group("gloo", store=store, rank=self.global_rank, world_size=self.world_size)
+
+
+def _by_file(array: np.memmap) -> Any:
+    """A spawned rank maps the cache's files again, in place of receiving a copy of them."""
+    whole = array.filename is not None and not isinstance(array.base, np.ndarray)
+    return (np.load, (array.filename, "r")) if whole else np.asarray(array).__reduce__()
+
+
+ForkingPickler.register(np.memmap, _by_file)

@@ -1,0 +1,80 @@
+"""What a run plans, how far it has come, and the hooks that are told of both."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, Literal
+
+from fedlightning.federation.evaluation import Evaluation
+from fedlightning.strategies import ModelState, Update
+
+BestBy = Literal["client_balanced_accuracy", "accuracy", "f1"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The run's work. Both lists start at round 1."""
+
+    clients: list[list[int]]
+    steps: list[int]
+
+    @property
+    def rounds(self) -> int:
+        return len(self.clients)
+
+
+@dataclass
+class Progress:
+    """All that a resumed run needs in order to go on as if it had never stopped."""
+
+    current: ModelState
+    previous: ModelState
+    best: ModelState
+    compiled: bool
+    round: int = 0
+    best_round: int = 0
+    best_standing: list[float] = field(default_factory=list)
+    steps: int = 0
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_PHASES, 0.0))
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = perf_counter()
+        yield
+        self.seconds[phase] += perf_counter() - start
+
+
+_PHASES = ("prepare", "compile", "train", "evaluate")
+
+
+@dataclass(frozen=True)
+class RoundReport:
+    """What happened in a round, by client name. Round 0 only evaluates the untrained model."""
+
+    validation: Evaluation
+    updates: dict[str, Update] = field(default_factory=dict)
+    figures: dict[str, dict[str, float]] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)  # clients whose update was not finite
+
+    @property
+    def losses(self) -> dict[str, float]:
+        """The training losses, as means over the samples of the clients whose updates counted."""
+        updates = list(self.updates.values())
+        samples = sum(update.samples for update in updates)
+        names = updates[0].losses if updates else ()
+        return {name: sum(update.losses[name] * update.samples for update in updates) / samples for name in names}
+
+
+class Callback:
+    """Hooks that rank 0 calls, through `fabric.call`."""
+
+    def on_fit_start(self, plan: Plan, progress: Progress) -> None:
+        """Before the first round of a new or resumed run."""
+
+    def on_round_end(self, progress: Progress, report: RoundReport) -> None:
+        """After a round's evaluation."""
+
+    def on_fit_end(self, metrics: dict[str, Any]) -> None:
+        """After the test, with what `metrics.json` holds."""

@@ -1,0 +1,94 @@
+"""What the federation asks of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from lightning import LightningModule
+from torch import Tensor, nn
+
+from fedlightning.models.metrics import Scorer, Scores
+
+
+class Batch(NamedTuple):
+    """The inputs of one training step. Randomness is an input, so that the step is a pure function."""
+
+    x: Tensor  # [batch, *shape]
+    y: Tensor  # [batch], class indices
+    mask: Tensor  # [batch], 1 for samples, then 0 for the padding of a short batch
+    noise: Tensor  # [batch, noise_width], uniform on [0, 1)
+
+
+class Classifier(LightningModule, ABC):
+    """A model for the federation, which also trains under a stock Lightning `Trainer`.
+
+    A subclass takes `shape` and `classes` first, then its settings; calls `save_hyperparameters`; and defines
+    `forward` (logits [batch, classes]) and `loss`.
+
+    Args:
+        shape: The shape of one sample.
+        classes: The names of the classes.
+    """
+
+    loss_names: tuple[str, ...] = ("total", "cross_entropy")
+    noise_width = 0
+
+    def __init__(self, shape: Sequence[int], classes: Sequence[str]) -> None:
+        super().__init__()
+        self.shape, self.classes = tuple(shape), tuple(classes)
+        self.scorer = Scorer(self.classes)
+
+    @abstractmethod
+    def loss(self, batch: Batch) -> tuple[Tensor, ...]:
+        """The means over the unmasked samples that `loss_names` names. Training minimises the first."""
+
+    def summarise(self, x: Tensor, y: Tensor) -> Tensor:
+        """Counts that a client discloses once, before the first round. The server adds them up for `absorb`."""
+        return torch.zeros(0)
+
+    def absorb(self, counts: Tensor) -> None:
+        """Set buffers from the sum of all clients' summaries."""
+
+    def heat_maps(self) -> dict[str, Tensor]:
+        """Features × features matrices worth showing, by title."""
+        return {}
+
+    @property
+    def ignores_padding(self) -> bool:
+        """Whether masked samples leave the step as it is. Batch statistics would see them."""
+        return not any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in self.modules())
+
+    def training_step(self, batch: Sequence[Tensor]) -> Tensor:
+        x, y = batch
+        noise = torch.rand(len(x), self.noise_width, device=x.device, dtype=x.dtype)
+        losses = self.loss(Batch(x, y, x.new_ones(len(x)), noise))
+        self.log_dict({f"loss/{name}": value for name, value in zip(self.loss_names, losses, strict=True)})
+        return losses[0]
+
+    def validation_step(self, batch: Sequence[Tensor]) -> None:
+        self.scorer.update(self(batch[0]), batch[1])
+
+    test_step = validation_step
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_scores("validation", self.scorer.finish())
+
+    def on_test_epoch_end(self) -> None:
+        self._log_scores("test", self.scorer.finish())
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """Both papers' optimiser, for a stock `Trainer`. The federation takes its own from the `local` settings."""
+        return torch.optim.Adam(self.parameters(), lr=0.005)
+
+    def _log_scores(self, stage: str, scores: Scores) -> None:
+        self.log_dict({f"{stage}/{name}": value for name, value in scores.items() if isinstance(value, float)})
+
+
+def drop_out(x: Tensor, noise: Tensor | None, rate: float) -> Tensor:
+    """Dropout by the given uniform noise; none without it."""
+    return x if noise is None else x * (noise >= rate) / (1 - rate)
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    return (values * mask).sum() / mask.sum()

@@ -1,0 +1,151 @@
+"""FedDynST's detector (equations 4 to 21): APPNP on a static and a dynamic graph of features, then a 1-D CNN."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fedlightning.errors import require
+from fedlightning.models import graphs
+from fedlightning.models.classifier import Batch, Classifier, drop_out, masked_mean
+
+
+class GraphLayer(nn.Module):
+    """Equations 4 to 17 on windows [batch, packets, features]."""
+
+    information: Tensor
+    propagation: Tensor
+
+    def __init__(self, shape: Sequence[int], embedding: int, layers: int, alpha: float, straight_through: bool) -> None:
+        super().__init__()
+        packets, features = shape
+        self.layers, self.alpha, self.straight_through = layers, alpha, straight_through
+        bound = packets**-0.5
+        self.theta = nn.Parameter(torch.empty(packets, 2 * embedding).uniform_(-bound, bound))
+        self.critic = nn.Parameter(torch.empty(packets, packets).uniform_(-bound, bound) / features)
+        self.register_buffer("information", torch.zeros(features, features))
+        self.register_buffer("propagation", torch.eye(features))
+
+    def set_static_graph(self, pair_counts: Tensor) -> None:
+        information = graphs.mutual_information(pair_counts)
+        self.information.copy_(information)
+        self.propagation.copy_(graphs.static_propagation(graphs.static_graph(information), self.layers, self.alpha))
+
+    def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
+        """The static and the dynamic branch's outputs, each shaped like the windows."""
+        graph = graphs.dynamic_graph(windows, self.theta, self.straight_through)
+        return windows @ self.propagation, graphs.propagate(windows, graph, self.layers, self.alpha)
+
+    def information_loss(self, static: Tensor, dynamic: Tensor, mask: Tensor) -> Tensor:
+        """Equations 16 and 17. A window's negative partner is the unmasked window before it, cyclically."""
+        count = mask.sum().long()
+        previous = (torch.arange(len(mask), device=mask.device) - 1) % count
+        judged = self.critic.T @ dynamic
+        joint = torch.sigmoid((judged * static).sum((1, 2)))
+        shuffled = torch.sigmoid((judged * static[previous]).sum((1, 2)))
+        return (masked_mean(shuffled.exp(), mask).log() - masked_mean(joint, mask)) * (count > 1)
+
+
+class TemporalHead(nn.Module):
+    """Equations 18 and 19: convolution over packets, maximum over time, two linear layers. Gives one logit."""
+
+    def __init__(self, features: int, channels: int, kernel: int, hidden: int, dropout: float) -> None:
+        super().__init__()
+        self.kernel, self.dropout = kernel, dropout
+        # As one product over `kernel` packets side by side, the convolution needs no change of layout.
+        self.convolution = nn.Linear(kernel * features, channels)
+        self.hidden = nn.Linear(channels, hidden)
+        self.output = nn.Linear(hidden, 1)
+
+    def forward(self, z: Tensor, noise: Tensor | None) -> Tensor:
+        steps = z.shape[1] - self.kernel + 1
+        spans = torch.cat([z[:, start : start + steps] for start in range(self.kernel)], -1)
+        pooled = self.convolution(spans).amax(1).relu()
+        return self.output(drop_out(self.hidden(pooled).relu(), noise, self.dropout))[:, 0]
+
+
+class FedDynST(Classifier):
+    """FedDynST's DDoS detector for flow windows.
+
+    Args:
+        shape: Packets and features of a window.
+        classes: `benign` and `attack`.
+        eta: The dynamic branch's share of the graph output, η in equation 14.
+        mu: The weight of the mutual-information loss, μ in equation 21.
+        alpha: APPNP's share of the input in each layer, α in equations 11 and 13.
+        layers: APPNP's layers.
+        embedding: The width f of equations 6 and 7.
+        straight_through: Let gradients pass equation 9's threshold. As printed, Θ never learns.
+        graphs: Use the graph layer. Without it there is no mutual-information loss either.
+        channels: The convolution's output channels.
+        kernel: The packets that the convolution spans.
+        hidden: The width of the hidden linear layer.
+        dropout: The dropout rate after that layer.
+    """
+
+    loss_names = ("total", "cross_entropy", "mutual_information")
+    eta: Tensor
+    mu: Tensor
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        classes: Sequence[str],
+        eta: float = 0.3,
+        mu: float = 0.1,
+        alpha: float = 0.3,
+        layers: int = 3,
+        embedding: int = 16,
+        straight_through: bool = True,
+        graphs: bool = True,
+        channels: int = 64,
+        kernel: int = 3,
+        hidden: int = 64,
+        dropout: float = 0.5,
+    ) -> None:
+        super().__init__(shape, classes)
+        self.save_hyperparameters()
+        require(len(shape) == 2, "FedDynST takes flow windows, not table rows. For a table, use --model RBTNet.")
+        for name, share in {"eta": eta, "mu": mu, "alpha": alpha}.items():
+            require(0 <= share <= 1, f"model.{name} is {share}; it must lie between 0 and 1.")
+        for name, size in {"layers": layers, "embedding": embedding, "channels": channels, "hidden": hidden}.items():
+            require(size >= 1, f"model.{name} is {size}; it must be 1 or more.")
+        require(1 <= kernel <= shape[0], f"model.kernel is {kernel}; it must lie between 1 and a window's {shape[0]}.")
+        require(0 <= dropout < 1, f"model.dropout is {dropout}; it must be at least 0 and below 1.")
+        self.noise_width = hidden
+        self.head = TemporalHead(shape[1], channels, kernel, hidden, dropout)
+        self.graph_layer = GraphLayer(shape, embedding, layers, alpha, straight_through) if graphs else None
+        # As tensors, new values need no new compiled step.
+        self.register_buffer("eta", torch.tensor(eta), persistent=False)
+        self.register_buffer("mu", torch.tensor(mu), persistent=False)
+
+    def forward(self, windows: Tensor) -> Tensor:
+        """Logits [batch, 2]; the benign one is 0, so their softmax is the sigmoid of the network's one logit."""
+        z = windows if self.graph_layer is None else self._mix(*self.graph_layer(windows))
+        return nn.functional.pad(self.head(z, None)[:, None], (1, 0))
+
+    def loss(self, batch: Batch) -> tuple[Tensor, ...]:
+        z, information = batch.x, batch.x.new_zeros(())
+        if self.graph_layer is not None:
+            static, dynamic = self.graph_layer(batch.x)
+            z, information = self._mix(static, dynamic), self.graph_layer.information_loss(static, dynamic, batch.mask)
+        logits = self.head(z, batch.noise)
+        errors = nn.functional.binary_cross_entropy_with_logits(logits, batch.y.to(logits.dtype), reduction="none")
+        cross_entropy = masked_mean(errors, batch.mask)  # equation 20
+        return cross_entropy + self.mu * information, cross_entropy, information  # equation 21
+
+    def summarise(self, x: Tensor, y: Tensor) -> Tensor:
+        return super().summarise(x, y) if self.graph_layer is None else graphs.count_pairs(x)
+
+    def absorb(self, counts: Tensor) -> None:
+        if self.graph_layer is not None:
+            self.graph_layer.set_static_graph(counts)
+
+    def heat_maps(self) -> dict[str, Tensor]:
+        if self.graph_layer is None:
+            return {}
+        information = self.graph_layer.information
+        return {"mutual information (nats)": information, "static graph": graphs.static_graph(information).float()}
+
+    def _mix(self, static: Tensor, dynamic: Tensor) -> Tensor:
+        return (1 - self.eta) * static + self.eta * dynamic  # equation 14

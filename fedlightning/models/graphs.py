@@ -1,0 +1,63 @@
+"""FedDynST's graphs over features, and APPNP on them (equations 4 to 13)."""
+
+import torch
+from torch import Tensor
+
+BINS = 16
+_BIN_RANGE = 4.0  # the bins span this many standard deviations to each side; the outer two take what lies beyond
+
+
+def count_pairs(windows: Tensor) -> Tensor:
+    """Joint bin counts [features, bins, features, bins] of the real packets of scaled windows."""
+    features = windows.shape[-1]
+    packets = windows.flatten(0, 1)
+    bins = ((packets[packets.any(1)] / _BIN_RANGE + 1) * BINS / 2).clamp(0, BINS - 1).long()
+    counts = torch.zeros(features, BINS, features, BINS, dtype=torch.int64)
+    columns = bins + BINS * torch.arange(features)
+    for i in range(features):
+        pairs = bins[:, i, None] * features * BINS + columns
+        counts[i] = pairs.flatten().bincount(minlength=counts[i].numel()).view_as(counts[i])
+    return counts
+
+
+def mutual_information(counts: Tensor) -> Tensor:
+    """Equation 5, in nats: [features, features] from joint bin counts."""
+    joint = counts.double() / counts.sum((1, 3), keepdim=True).clamp(min=1)
+    independent = joint.sum(3, keepdim=True) * joint.sum(1, keepdim=True)
+    information = (torch.xlogy(joint, joint) - torch.xlogy(joint, independent)).sum((1, 3))
+    return (information + information.T) / 2  # rounding must not give an edge one direction only
+
+
+def static_graph(information: Tensor) -> Tensor:
+    """Equation 4, with the mean over distinct pairs as the threshold. Every feature is joined to itself."""
+    diagonal = torch.eye(len(information), dtype=torch.bool)
+    return (information >= information[~diagonal].mean()) | diagonal
+
+
+def static_propagation(graph: Tensor, layers: int, alpha: float) -> Tensor:
+    """Equations 10 and 11 as one matrix P, for `windows @ P`: APPNP is linear, so this is APPNP of the identity."""
+    from torch_geometric.nn import APPNP  # a second to import, and only a new run needs it
+
+    return APPNP(K=layers, alpha=alpha)(torch.eye(len(graph), dtype=torch.float64), graph.nonzero().T).T
+
+
+def dynamic_graph(windows: Tensor, theta: Tensor, straight_through: bool) -> Tensor:
+    """Equations 6 to 9: a 0/1 graph [batch, features, features] for each window. `theta` is [packets, 2f]: Θ1, Θ2."""
+    m1, m2 = torch.sigmoid(windows.mT @ theta).chunk(2, -1)  # equations 6 and 7
+    scores = m1 @ m2.mT
+    similarity = torch.sigmoid((scores + scores.mT) / m1.shape[-1])  # equation 8, scaled so as not to saturate
+    graph = (similarity >= similarity.mean((1, 2), keepdim=True)).to(windows.dtype)  # equation 9
+    if straight_through:
+        graph = graph + (similarity - similarity.detach())
+    diagonal = torch.eye(graph.shape[-1], dtype=torch.bool, device=graph.device)
+    return graph.masked_fill(diagonal, 1.0)
+
+
+def propagate(windows: Tensor, graph: Tensor, layers: int, alpha: float) -> Tensor:
+    """Equations 12 and 13 on [batch, packets, features]. The graph is symmetric, so it multiplies from the right."""
+    scale = graph.sum(-1).rsqrt()
+    normalised = graph * scale[:, :, None] * scale[:, None, :]
+    z = windows
+    for _ in range(layers):
+        z = (1 - alpha) * (z @ normalised) + alpha * windows
+    return z

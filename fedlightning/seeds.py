@@ -1,0 +1,23 @@
+"""Randomness that follows from the seed and a purpose alone, so that no rank count or resume can change it."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Purpose(IntEnum):
+    """What random numbers are drawn for. The values are part of every stored run's results."""
+
+    SPLIT = 1
+    TRAINING_SAMPLE = 2
+    INITIAL_WEIGHTS = 3
+    CLIENT_DRAW = 4
+    LOCAL_TRAINING = 5
+
+
+def generator(seed: int, purpose: Purpose, round_number: int = 0, client: int = 0) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, round_number, client)))
+
+
+def torch_seed(seed: int, purpose: Purpose, round_number: int = 0, client: int = 0) -> int:
+    return int(generator(seed, purpose, round_number, client).integers(2**63))

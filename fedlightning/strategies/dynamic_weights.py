@@ -1,0 +1,48 @@
+"""FedDynST's aggregation, equations 1 to 3."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from fedlightning.strategies.strategy import Aggregate, ModelState, Strategy, Update, weighted_mean
+
+
+class DynamicWeights(Strategy):
+    """Weigh each client by its agreement with the global model (A) and by how low its loss is (L).
+
+    Args:
+        compare: Take equation 1's cosine between `weights`, or between the `differences` that the client and the
+            last round made.
+        loss: The loss that equation 2 ranks by. The total can be negative, and then ranks the worse client first.
+    """
+
+    def __init__(
+        self,
+        compare: Literal["weights", "differences"] = "weights",
+        loss: Literal["cross_entropy", "total"] = "cross_entropy",
+    ) -> None:
+        self.compare, self.loss = compare, loss
+
+    def aggregate(self, current: ModelState, previous: ModelState, updates: Sequence[Update]) -> Aggregate:
+        agreement = torch.stack([self._agreement(update.state, current, previous) for update in updates])
+        standing = _standing(torch.tensor([update.losses[self.loss] for update in updates], dtype=torch.float64))
+        quality = 0.5 * agreement + 0.5 * standing  # equation 3
+        state, figures = weighted_mean(current, updates, quality)
+        return Aggregate(state, {"A": agreement, "L": standing, "Q": quality} | figures)
+
+    def _agreement(self, client: ModelState, current: ModelState, previous: ModelState) -> Tensor:
+        """Equation 1. It is 1 where the global model gives no direction, as its difference in the first round."""
+        local, shared = client.weights.double(), current.weights.double()
+        if self.compare == "differences":
+            local, shared = local - shared, shared - previous.weights.double()
+        return 0.5 + 0.5 * torch.cosine_similarity(local, shared, 0) if shared.any() else shared.new_ones(())
+
+
+def _standing(losses: Tensor) -> Tensor:
+    """Equation 2. A lone client gets 1, and losses that are all zero count as equal."""
+    if len(losses) == 1:
+        return torch.ones_like(losses)
+    sizes = losses.abs() if losses.any() else torch.ones_like(losses)
+    return 1 - sizes / sizes.sum()
