@@ -102,7 +102,7 @@ def _services(rng: Generator) -> Iterator[Flows]:
     ntp.send(CLIENT, [messages.NTP_REQUEST] * len(ntp))
     ntp.answer(SERVER, [messages.NTP_RESPONSE] * len(ntp), where=ntp.chance(0.98))
     logs = Flows(rng, UDP, SENSORS, SERVERS, 514, rng.uniform(0, SECONDS, 1700))
-    lines, gap_seconds = np.where(logs.chance(0.3), rng.integers(2, 15, len(logs)), 1), logs.spread(0.001, 0.5)
+    lines, gap_seconds = np.where(logs.chance(0.3), rng.integers(2, 15, len(logs)), 1), logs.spread(0.01, 0.5)
     for line in range(lines.max()):
         logs.send(CLIENT, [messages.syslog(size) for size in rng.integers(30, 150, len(logs))], where=line < lines)
         logs.wait(gap_seconds)
@@ -124,7 +124,7 @@ def _pings(rng: Generator) -> Iterator[Flows]:
     """Monitoring checks that devices are alive, now and then with full-size pings; a few are switched off."""
     flows = Flows(rng, ICMP, STATIONS, SENSORS, 0, rng.uniform(0, SECONDS, 2200))
     sizes, echoes = rng.choice([32, 56], len(flows)), rng.choice([1, 1, 3, 4, 5], len(flows))
-    sizes[(echoes > 1) & flows.chance(0.2)] = 1472
+    sizes[(echoes > 1) & flows.chance(0.05)] = 1472
     _ping(flows, sizes, echoes, rng.choice([0.2, 1, 1], len(flows)), answered=flows.chance(0.97))
     yield flows
 
@@ -189,9 +189,9 @@ def _icmp_flood(rng: Generator) -> Iterator[Flows]:
     """Single echoes from forged addresses, and bots that ping as fast as they can. The victim answers some."""
     forged = Flows(rng, ICMP, FORGED, CONTROLLERS, 0, _waves(rng, 12, 200))
     once = np.ones(len(forged), int)
-    _ping(forged, _flood_sizes(forged, [0, 120, 512, 1024, 1472]), once, once, answered=forged.chance(0.6))
+    _ping(forged, _flood_sizes(forged, [0, 512, 1024, 1400, 1472]), once, once, answered=forged.chance(0.6))
     bots = Flows(rng, ICMP, BOTS, CONTROLLERS, 0, _waves(rng, 16, 100))
-    sizes, echoes = _flood_sizes(bots, [32, 56, 56, 1024, 1472]), rng.integers(6, 14, len(bots))
+    sizes, echoes = _flood_sizes(bots, [56, 512, 1024, 1400, 1472]), rng.integers(6, 14, len(bots))
     _ping(bots, sizes, echoes, bots.spread(0.0001, 0.01), answered=bots.chance(0.7))
     yield from (forged, bots)
 
@@ -213,8 +213,8 @@ def _udp_flood(rng: Generator) -> Iterator[Flows]:
     forged = Flows(rng, UDP, FORGED, SERVERS, 9, _waves(rng, 14, 250))
     forged.send(CLIENT, [messages.filler(size) for size in _flood_sizes(forged, [0, 1, 18, 512, 1024, 1472])])
     bots = Flows(rng, UDP, BOTS, SERVERS, 7, _waves(rng, 26, 100))
-    payloads = [messages.filler(size) for size in _flood_sizes(bots, [18, 32, 64, 100, 512, 1472])]
-    datagrams, gap_seconds = rng.integers(4, 14, len(bots)), bots.spread(0.00005, 0.02)
+    payloads = [messages.filler(size) for size in _flood_sizes(bots, [18, 32, 64, 512, 1024, 1472])]
+    datagrams, gap_seconds = rng.integers(4, 14, len(bots)), bots.spread(0.00005, 0.005)
     answered = bots.chance(0.25)
     for datagram in range(datagrams.max()):
         bots.send(CLIENT, payloads, where=datagram < datagrams)
