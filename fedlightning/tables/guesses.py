@@ -1,0 +1,101 @@
+"""Columns that would let a model score without learning: identifiers, timestamps and copies of the label."""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+
+from fedlightning.dataset import Names
+from fedlightning.tables.cells import IPV4, Column
+
+MAX_CATEGORIES = 100_000
+
+_ENOUGH_ROWS = 20  # below this, chance makes a column unique, ordered or equal to the label
+_ADDRESS = re.compile(
+    rf"{IPV4.pattern}(?:[:/]\d+)?|(?:[0-9a-f]{{2}}[:-]){{5}}[0-9a-f]{{2}}"
+    r"|(?:[0-9a-f]{1,4}:){7}[0-9a-f]{1,4}|(?=.*\d)[0-9a-f:]*::[0-9a-f:]*"
+)
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_MOMENT = re.compile(
+    r"^(?:\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/])\d\d?\2\d\d(?:\d\d)?|\d\d?\.\d\d?\.\d{4}|\d\d\.\d\d\.\d\d)(?:$|[ t,])"
+    rf"|(?:^| )\d\d?:\d\d(?:$|[:. ])|\b\d\d?[-/ ]{_MONTH}[-/ ,]+\d\d|\b{_MONTH} \d\d?,? \d{{4}}"
+)
+_ID_WORDS = {"id", "uid", "uuid", "guid", "idx", "ip", "addr", "mac"}
+_ROW_WORDS = {"unnamed", "index", "row", "no", "nr", "number", "record", "serial"}
+_STAMP_WORDS = {"timestamp", "stamp", "datetime", "date", "ts", "epoch"}
+_TIME_WORDS = {"time", "day", "stime", "ltime", "created", "updated"}
+_LABEL_WORDS = {"label", "labels", "class", "attack", "category", "subcategory", "cat", "type", "target", "result"}
+_LABEL_WORDS |= {"anomaly", "malicious", "threat", "outcome", "family", "y"}
+_NORMAL_CLASSES = {"normal", "benign", "none", "0"}
+
+
+def reason_to_leave_out(name: str, column: Column, label: Names) -> str | None:
+    """What the column looks like, if that is no feature."""
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()) or [""]
+    if _mostly(_ADDRESS.fullmatch, column):
+        return "an address"
+    if _mostly(_MOMENT.search, column) or _counts_time(words, column):
+        return "a timestamp"
+    if _identifies(words, column):
+        return "an identifier"
+    if _copies_label(words, column, label):
+        return "a copy of the label"
+    return None
+
+
+def _mostly(matches: Callable[[str], object], column: Column) -> bool:
+    sample = column.words[:: len(column.words) // 200 + 1]
+    share = sum(bool(matches(word)) for word in sample) / max(len(sample), 1)
+    return share > 0.5 and 2 * len(column.words) >= len(column.numbers)
+
+
+def _counts_time(words: list[str], column: Column) -> bool:
+    if not column.numeric or len(column.numbers) < 2:
+        return False
+    if _STAMP_WORDS.intersection(words) and column.numbers[-1] > 1_000:
+        return True
+    low, high = column.numbers[int(column.numbers[0] == 0)], column.numbers[-1]  # 0 may stand for "absent"
+    # 1998 to 2039 in seconds, or finer units, since 1970; 1995 to 2050 in a spreadsheet's days.
+    since_1970 = any(low >= 9e8 * unit and high <= 2.2e9 * unit for unit in (1, 1e3, 1e6, 1e9))
+    if not (_TIME_WORDS | _STAMP_WORDS).intersection(words):
+        return since_1970 and len(column.numbers) >= _ENOUGH_ROWS
+    rising = len(column.numbers) >= _ENOUGH_ROWS and np.mean(np.diff(column.codes) < 0) < 0.01
+    return bool(since_1970 or (low >= 35_000 and high <= 55_000) or rising)
+
+
+def _identifies(words: list[str], column: Column) -> bool:
+    rows = len(column.codes)
+    mostly_unique = column.distinct > max(rows / 2, 1)
+    whole = not column.numeric or np.array_equal(column.numbers, np.round(column.numbers))
+    if whole and words[-1] in _ID_WORDS and (mostly_unique or column.distinct > _ENOUGH_ROWS):
+        return True
+    if whole and mostly_unique and (words[0] == "unnamed" or _ROW_WORDS.issuperset(set(words) - {"level"})):
+        return True
+    if rows < _ENOUGH_ROWS:
+        return False
+    if not column.numeric:
+        return mostly_unique or column.distinct > MAX_CATEGORIES
+    return whole and mostly_unique and bool(np.mean(np.diff(column.as_numbers().clip(-1e18, 1e18)) == 1) > 0.9)
+
+
+def _copies_label(words: list[str], column: Column, label: Names) -> bool:
+    """The label in other words, a finer label, or a coarser one. An honest feature may single out an attack, too."""
+    rows, values, classes = len(column.codes), column.distinct + 1, len(label.names)
+    named = bool(_LABEL_WORDS.intersection(words))
+    if (rows < _ENOUGH_ROWS and not named) or column.distinct > min(max(rows / 4, classes), 1_000):
+        return False
+    counts = np.bincount((column.codes + 1) * classes + label.codes, minlength=values * classes).reshape(values, -1)
+    gives_class, follows_class = _predicts(counts), _predicts(counts.T)
+    if named or (gives_class and follows_class):
+        return gives_class or follows_class
+    if gives_class:
+        return not column.numeric
+    normal = np.array([name.casefold() in _NORMAL_CLASSES for name in label.names])
+    binary = np.stack([counts[:, normal].sum(1), counts[:, ~normal].sum(1)], 1)
+    return _predicts(binary) and _predicts(binary.T)
+
+
+def _predicts(counts: np.ndarray) -> bool:
+    """Whether knowing the row of a table of counts removes 99% of the errors in guessing its column."""
+    blind_errors = counts.sum() - counts.sum(0).max()
+    return bool(blind_errors > 0 and counts.sum() - counts.max(1).sum() <= 0.01 * blind_errors)
