@@ -101,7 +101,8 @@ def test_no_single_field_of_the_simulated_plant_gives_the_label_away(plant):
     for feature, values in zip(plant.features, plant.x.transpose(2, 0, 1), strict=True):
         views |= {f"{feature.name} of packet {i}": column for i, column in enumerate(values.T)}
         real = np.where(np.arange(10) < plant.length[:, None], values, np.nan)
-        views |= {f"{feature.name}, {f.__name__}": f(real, axis=1) for f in (np.nanmean, np.nanmin, np.nanmax)}
+        summaries = (np.nanmean, np.nanmin, np.nanmax, np.nansum, np.nanstd)
+        views |= {f"{feature.name}, {f.__name__}": f(real, axis=1) for f in summaries}
     tree = DecisionTreeClassifier(max_depth=3, random_state=0)
     scores = {name: held_out_score(tree, view[:, None], plant) for name, view in views.items()}
     assert {name: score for name, score in scores.items() if score >= 0.85} == {}
