@@ -27,6 +27,8 @@ PCAP_HEADER_BYTES, PCAP_LINK_TYPE_AT = 24, 20
 PCAP_SECONDS, PCAP_TICKS, PCAP_CAPTURED, PCAP_WIRE = (0, 4), (4, 4), (8, 4), (12, 4)
 # By magic number: ticks in a second, and bytes of a record's header. The third is Kuznetsov's modified format.
 PCAP_KINDS = {0xA1B2C3D4: (10**6, 16), 0xA1B23C4D: (10**9, 16), 0xA1B2CD34: (10**6, 24)}
+# What would pass for an empty record: the zeros that a crash leaves, or the header of a file appended with `cat`.
+NOT_SECONDS = (0, *PCAP_KINDS)
 
 SECTION_BLOCK, INTERFACE_BLOCK, OLD_PACKET_BLOCK, SIMPLE_PACKET_BLOCK, PACKET_BLOCK = 0x0A0D0D0A, 1, 2, 3, 6
 BYTE_ORDER_MAGIC = 0x1A2B3C4D
@@ -90,7 +92,7 @@ class _Pcap:
         if self._link_type is None:
             if len(data) < PCAP_HEADER_BYTES:
                 return 0, at, NEEDS_BYTES
-            (word,) = struct.unpack_from(">I" if self._big_endian else "<I", data, PCAP_LINK_TYPE_AT)
+            (word,) = struct.unpack_from(">I" if self._big_endian else "<I", data.data, PCAP_LINK_TYPE_AT)
             self._link_type, at = word & 0xFFFF, PCAP_HEADER_BYTES  # the upper bits describe the checksum
         count, at, stop = _scan_pcap(data, at, frames, self._big_endian, self._tick_ns, self._record_bytes)
         frames["link_type"][:count] = self._link_type
@@ -105,7 +107,7 @@ def _scan_pcap(
     while at + record_bytes <= len(data):
         captured, wire = read(data, at, PCAP_CAPTURED, big_endian), read(data, at, PCAP_WIRE, big_endian)
         seconds = read(data, at, PCAP_SECONDS, big_endian)
-        if captured > MAX_FRAME_BYTES or seconds | captured | wire == 0:  # a crash can leave zeros at a file's end
+        if captured > MAX_FRAME_BYTES or (captured | wire == 0 and seconds in NOT_SECONDS):
             return count, at, AT_DAMAGE
         if at + record_bytes + captured > len(data):
             break
@@ -130,11 +132,11 @@ class _Pcapng:
             self._time_ns = int(frames[count - 1]["time_ns"])
         if stop != AT_HEADER:
             return count, at, stop
-        kind, length, byte_order = struct.unpack_from(">III", data, at)
+        kind, _, byte_order = struct.unpack_from(">III", data.data, at)
         if kind == SECTION_BLOCK:
             self._big_endian, self._interfaces = byte_order == BYTE_ORDER_MAGIC, np.empty(0, INTERFACE)
         order = ">" if self._big_endian else "<"
-        _, length, byte_order = struct.unpack_from(order + "III", data, at)
+        _, length, byte_order = struct.unpack_from(order + "III", data.data, at)
         if kind == SECTION_BLOCK:
             return count, at + length, AT_HEADER if byte_order == BYTE_ORDER_MAGIC else AT_DAMAGE
         interface = _parse_interface(data[at : at + length - BLOCK_TRAILER_BYTES].tobytes(), order)

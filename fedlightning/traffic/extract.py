@@ -116,7 +116,7 @@ def _read_windows(capture: Capture, window: WindowSettings, caps: Caps, seed: in
     kept = np.bincount(windows["label"], minlength=len(labels))
     details = [f"{capture.name}: {reader.tally}"]
     if capture.rules:
-        details += [_hits_line(capture, index, count) for index, count in enumerate(hits)]
+        details += [_hits_line(capture, index, count) for index, count in enumerate(hits.tolist())]
     details += [
         f"{capture.name}: {label}: {found:,} windows found, {count:,} kept"
         for label, found, count in zip(labels, sampler.found, kept, strict=True)

@@ -35,9 +35,9 @@ FEATURES = (
 
 def window_features(windows: Windows, window_packets: int) -> np.ndarray:
     """float32 [windows, window_packets, features], zero-padded."""
-    packets, row, position = windows.packets, windows.places["row"], windows.places["position"]
+    packets, row, position = windows.packets(), windows.places["row"], windows.places["position"]
     first = np.flatnonzero(position == 0)[row]  # windows are in the order of their first packets
-    sequence, acknowledgement = _relative_tcp_numbers(windows)
+    sequence, acknowledgement = _relative_tcp_numbers(packets, row)
     relative = {
         "time_ms": np.maximum(packets["time_ns"] - packets["time_ns"][first], 0) / MILLISECOND_NS,
         "direction": packets["side"] != packets["side"][first],
@@ -50,15 +50,14 @@ def window_features(windows: Windows, window_packets: int) -> np.ndarray:
     return x
 
 
-def _relative_tcp_numbers(windows: Windows) -> np.ndarray:
+def _relative_tcp_numbers(packets: np.ndarray, row: np.ndarray) -> np.ndarray:
     """[2, packets]: sequence and acknowledgement numbers, less the window's first number of the same byte stream.
 
     A connection has a byte stream each way. A sequence number counts in the sender's, an acknowledgement in the other.
     """
-    packets = windows.packets
     has_header = (packets["protocol"] == TCP) & (packets["fragment_offset"] == 0)
     present = np.stack([has_header, packets["tcp_flags"] & TCP_ACK != 0], axis=1)
-    own_stream = 2 * windows.places["row"] + packets["side"]
+    own_stream = 2 * row + packets["side"]
     streams = np.stack([own_stream, own_stream ^ 1], axis=1)[present]
     numbers = np.stack([packets["tcp_sequence"], packets["tcp_acknowledgement"]], axis=1)[present]
     _, first, stream = np.unique(streams, return_index=True, return_inverse=True)

@@ -19,7 +19,6 @@ from fedlightning.traffic.links import LINK_NAMES
 from fedlightning.traffic.packets import NO_PORT, PACKET, SECOND_NS, Skip, address_text, protocol_name
 from fedlightning.traffic.reader import CaptureReader, account, count_values, first_time_ns, in_time_order, printable
 from fedlightning.traffic.rules import EPOCH
-from fedlightning.traffic.windows import join
 
 JSON_FORMAT = 1
 TOP_SHOWN = 10
@@ -181,7 +180,7 @@ class _Busiest:
         self._examples, self._counts = np.empty(0, PACKET), np.empty(0, np.int64)
 
     def add(self, packets: np.ndarray) -> None:
-        examples = join([self._examples, packets])
+        examples = np.concatenate([self._examples, packets])
         keys = reduce(mix, (examples[name] for name in self._fields), np.zeros(len(examples), np.uint64))
         _, first, which = np.unique(keys, return_index=True, return_inverse=True)
         counts = np.bincount(which, np.concatenate([self._counts, np.ones(len(packets))])).astype(np.int64)

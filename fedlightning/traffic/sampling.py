@@ -6,7 +6,7 @@ import numpy as np
 
 from fedlightning.traffic.compiled import mix
 from fedlightning.traffic.features import FEATURES, window_features
-from fedlightning.traffic.windows import WINDOW, Windows, join
+from fedlightning.traffic.windows import WINDOW, Windows
 
 HIGHEST_TICKET = np.iinfo(np.uint64).max
 
@@ -55,7 +55,7 @@ class Sampler:
         return self._rows[0].take(order), self._x[0][order]
 
     def _drop_losers(self) -> None:
-        rows = join(self._rows)
+        rows = np.concatenate(self._rows)
         winners = self._winners(rows)
         rows = rows.compress(winners)
         self._rows, self._x, self._candidates = [rows], [np.concatenate(self._x)[winners]], 0

@@ -26,35 +26,40 @@ WINDOW = np.dtype(
     ],
     align=True,
 )
-PLACE = np.dtype([("row", np.int32), ("position", np.int32)])
+# A packet's window in `rows`, its position in that window, and its record in `pool`.
+PLACE = np.dtype([("row", np.int32), ("position", np.int32), ("packet", np.int64)])
 _SLOT = np.dtype([(name, np.int64) for name in ("slot", "era", "flows")])
 _SETTINGS = ("window_packets", "slot_ns", "max_flows", "salt")
-_STATE = np.dtype([(name, np.int64) for name in (*_SETTINGS, "open", "opened", "overflow", "era", "clock_ns")])
+_STATE = np.dtype([(name, np.int64) for name in (*_SETTINGS, "open", "held", "opened", "overflow", "era", "clock_ns")])
 
 
 @dataclass(frozen=True)
 class Windows:
-    """Finished windows with their first packets.
+    """Windows with their first packets.
 
     Attributes:
-        rows: a `WINDOW` each.
-        packets: `PACKET` records, in the order of their arrival.
-        places: a `PLACE` for each packet: its window's index in `rows`, and its position in that window.
+        rows: a `WINDOW` each, in the order of their first packets.
+        places: a `PLACE` for each of those packets, in the order of their arrival.
+        pool: the `PACKET` records that `places` points to, among others. Most windows of a flood are never sampled,
+            so their packets are not copied.
     """
 
     rows: np.ndarray
-    packets: np.ndarray
     places: np.ndarray
+    pool: np.ndarray
+
+    def packets(self) -> np.ndarray:
+        """A `PACKET` for each place."""
+        # `take` and `compress` copy whole records, several times faster than indexing, which goes field by field.
+        return self.pool.take(self.places["packet"])
 
     def where(self, mask: np.ndarray) -> "Windows":
-        # `compress` copies whole records, several times faster than indexing, which goes field by field.
-        held = mask[self.places["row"]]
-        places = self.places.compress(held)
+        places = self.places.compress(mask[self.places["row"]])
         places["row"] = (np.cumsum(mask) - 1)[places["row"]]
-        return Windows(self.rows.compress(mask), self.packets.compress(held), places)
+        return Windows(self.rows.compress(mask), places, self.pool)
 
 
-_NO_WINDOWS = Windows(np.empty(0, WINDOW), np.empty(0, PACKET), np.empty(0, PLACE))
+_NO_WINDOWS = Windows(np.empty(0, WINDOW), np.empty(0, PLACE), np.empty(0, PACKET))
 
 
 class FlowTable:
@@ -62,15 +67,12 @@ class FlowTable:
 
     def __init__(self, window_packets: int, slot_ns: int, max_flows_per_slot: int = MAX_FLOWS_PER_SLOT) -> None:
         self._states = np.zeros(1, _STATE)
-        self._state = self._states[0]
-        # The salt moves windows within the index only, so that no traffic can be crafted to pile up there.
-        for name, value in zip(
-            _SETTINGS, (window_packets, slot_ns, max_flows_per_slot, secrets.randbits(63)), strict=True
-        ):
-            self._state[name] = value
+        self._state = state = self._states[0]
+        state["window_packets"], state["slot_ns"], state["max_flows"] = window_packets, slot_ns, max_flows_per_slot
+        state["salt"] = secrets.randbits(63)  # moves windows within the index only, so no flood can aim at one spot
         self._slots = np.zeros(LATE_NS // slot_ns + 2, _SLOT)  # a ring of the slots that a packet can still join
         self._horizon = (0, 0)  # era and slot of the oldest window that may be open
-        self._keep(_NO_WINDOWS)
+        self._store(_NO_WINDOWS, room=0)
 
     @property
     def overflow(self) -> int:
@@ -79,52 +81,46 @@ class FlowTable:
 
     def add(self, packets: np.ndarray, labels: np.ndarray) -> Windows:
         """Take a reader's batch with an int32 label code for each packet; give the windows that are finished now."""
-        if self._state["open"] + len(packets) > len(self._rows):
-            self._reindex(self._rows[: self._state["open"]], room=len(packets))
-        places = np.empty(len(packets), PLACE)
-        _place_packets(packets, labels, places, self._rows, self._index, self._slots, self._states)
-        held = places["row"] != NO_ROW
-        if held.any():
-            self._packets.append(packets.compress(held))
-            self._places.append(places.compress(held))
+        state = self._state
+        if state["open"] + len(packets) > len(self._space.rows) or state["held"] + len(packets) > len(self._space.pool):
+            self._store(self._open_windows(), room=2 * len(packets))
+        space = self._space
+        _add_packets(packets, labels, space.rows, space.places, space.pool, self._index, self._slots, self._states)
 
-        era, slot = int(self._state["era"]), int((self._state["clock_ns"] - LATE_NS) // self._state["slot_ns"])
+        era, slot = int(state["era"]), int((state["clock_ns"] - LATE_NS) // state["slot_ns"])
         if (era, slot) == self._horizon:
             return _NO_WINDOWS
         self._horizon = era, slot
         windows = self._open_windows()
         finished = (windows.rows["era"] < era) | (windows.rows["slot"] < slot)
-        self._keep(windows.where(~finished))
+        if not finished.any():
+            return _NO_WINDOWS
+        self._store(windows.where(~finished), room=len(packets))
         return windows.where(finished)
 
     def flush(self) -> Windows:
         """Finish every open window, at the capture's end."""
         windows = self._open_windows()
-        self._keep(_NO_WINDOWS)
+        self._store(_NO_WINDOWS, room=0)
         return windows
 
     def _open_windows(self) -> Windows:
-        return Windows(self._rows[: self._state["open"]], join(self._packets), join(self._places))
+        space = self._space
+        return Windows(space.rows[: self._state["open"]], space.places[: self._state["held"]], space.pool)
 
-    def _keep(self, windows: Windows) -> None:
-        self._packets, self._places = [windows.packets], [windows.places]
-        self._reindex(windows.rows, room=0)
-
-    def _reindex(self, rows: np.ndarray, room: int) -> None:
-        capacity = 1 << (2 * len(rows) + room).bit_length()
-        self._rows, self._index = np.empty(capacity, WINDOW), np.full(2 * capacity, NO_ROW, np.int32)
-        self._state["open"] = len(rows)
-        _fill(rows, self._rows, self._index, self._states)
-
-
-def join(parts: list[np.ndarray]) -> np.ndarray:
-    """Concatenate arrays of one record type as plain bytes, which is several times faster than field by field."""
-    return np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
+    def _store(self, windows: Windows, room: int) -> None:
+        """Move these windows to new arrays that fit twice the present load, and `room` more windows and packets."""
+        rows, held = (2 * int(self._state[count]) + room for count in ("open", "held"))
+        self._space = space = Windows(np.empty(rows, WINDOW), np.empty(held, PLACE), np.empty(held, PACKET))
+        self._index = np.full(1 << (rows + rows // 2).bit_length(), NO_ROW, np.int32)
+        self._state["open"], self._state["held"] = len(windows.rows), len(windows.places)
+        _move_rows(windows.rows, space.rows, self._index, self._states)
+        _move_packets(windows.places, windows.pool, space.places, space.pool)
 
 
 @inner
 def _probe(index: np.ndarray, rows: np.ndarray, key: Any, salt: int) -> int:
-    """Where the index has, or would have, the window of this key. The index is never more than half full."""
+    """Where the index has, or would have, the window of this key. The index is never full."""
     last = len(index) - 1
     at = int(np.int64(mix(key, salt))) & last
     while index[at] != NO_ROW and rows[index[at]]["key"] != key:
@@ -133,26 +129,33 @@ def _probe(index: np.ndarray, rows: np.ndarray, key: Any, salt: int) -> int:
 
 
 @kernel
-def _fill(source: np.ndarray, rows: np.ndarray, index: np.ndarray, states: np.ndarray) -> None:
+def _move_rows(source: np.ndarray, rows: np.ndarray, index: np.ndarray, states: np.ndarray) -> None:
     for row in range(len(source)):
         rows[row] = source[row]
         index[_probe(index, rows, source[row]["key"], states[0]["salt"])] = row
 
 
 @kernel
-def _place_packets(
+def _move_packets(source: np.ndarray, source_pool: np.ndarray, places: np.ndarray, pool: np.ndarray) -> None:
+    for held in range(len(source)):
+        places[held], pool[held] = source[held], source_pool[source[held]["packet"]]
+        places[held]["packet"] = held
+
+
+@kernel
+def _add_packets(
     packets: np.ndarray,
     labels: np.ndarray,
-    places: np.ndarray,
     rows: np.ndarray,
+    places: np.ndarray,
+    pool: np.ndarray,
     index: np.ndarray,
     slots: np.ndarray,
     states: np.ndarray,
 ) -> None:
     state = states[0]
     for number in range(len(packets)):
-        packet, place = packets[number], places[number]
-        place["row"] = NO_ROW
+        packet = packets[number]
         if packet["skip"] != Skip.NONE:
             continue
         if packet["era"] != state["era"] or packet["time_ns"] > state["clock_ns"]:
@@ -165,7 +168,9 @@ def _place_packets(
             continue
         window = rows[row]
         if window["packets"] < state["window_packets"]:
-            place["row"], place["position"] = row, window["packets"]
+            place, pool[state["held"]] = places[state["held"]], packet
+            place["row"], place["position"], place["packet"] = row, window["packets"], state["held"]
+            state["held"] += 1
         window["packets"] += 1
         if window["label"] == BENIGN_CODE:
             window["label"] = labels[number]
