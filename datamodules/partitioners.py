@@ -91,7 +91,8 @@ class _Skewed(_Random):
         for pool in self._pools(groups):
             sizes, shares = groups.sizes[pool], rng.dirichlet(np.full(self.clients, self.alpha))
             middles = (np.cumsum(sizes) - sizes / 2) / sizes.sum()
-            owners[pool] = np.searchsorted(np.cumsum(shares)[:-1], middles)
+            places = np.searchsorted(np.cumsum(shares)[:-1], middles)
+            owners[pool] = rng.permutation(self.clients)[places]  # or tiny classes would favour the middle clients
         return self._top_up(owners, rng)
 
     @abstractmethod
@@ -99,7 +100,7 @@ class _Skewed(_Random):
         """The sets of groups that each get their own draw of shares."""
 
     def _top_up(self, owners: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Fill the clients below `min_samples` from the others' surplus. Drawing again would not end for many clients."""
+        """Fill the clients below `min_samples` from the others' surplus. With many clients, redrawing never ends."""
         held = np.bincount(owners, minlength=self.clients)
         order = np.lexsort((rng.random(len(owners)), owners))
         place = np.arange(len(owners)) - np.repeat(np.cumsum(held) - held, held)

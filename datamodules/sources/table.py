@@ -1,6 +1,6 @@
 """Table files as a data source."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -8,15 +8,14 @@ from typing import Literal
 import numpy as np
 
 from fedlightning.cache import cached_dataset
-from fedlightning.dataset import Dataset, Feature, Names, Source, Split
+from fedlightning.dataset import Dataset, Names, Source, Split
 from fedlightning.errors import UserError
-from fedlightning.tables.cells import Column
 from fedlightning.tables.encoding import TableEncoder
+from fedlightning.tables.features import after_guesses, as_features
 from fedlightning.tables.files import find_files, read_sheet
-from fedlightning.tables.guesses import MAX_CATEGORIES, reason_to_leave_out
-from fedlightning.tables.labels import class_key, present, read_classes, read_clients, select
+from fedlightning.tables.labels import class_key, present, read_classes, read_clients, without_unused
 from fedlightning.tables.names import find_columns, listed, name_key
-from fedlightning.tables.rows import FileRows, interpret, joined_column, origins
+from fedlightning.tables.rows import FileRows, check_every_file_has, interpret, joined_column, origins
 from fedlightning.tables.schema import Schema, load_schema, shipped_schemas
 
 
@@ -34,6 +33,7 @@ class Table(Source):
         drop: Further columns to leave out.
         columns: Use exactly these columns, in place of the schema's choice, the guesses and keep.
         categorical: Columns whose numbers are names, such as protocol numbers.
+        numeric: Columns to read as numbers, however many words they hold.
         classes: The classes, in order; any other is an error. By default the schema's, or every label.
         drop_classes: Classes whose rows are left out.
         client_column: The column that names each row's client. It is no feature.
@@ -49,6 +49,7 @@ class Table(Source):
     drop: list[str] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
     categorical: list[str] = field(default_factory=list)
+    numeric: list[str] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
     drop_classes: list[str] = field(default_factory=list)
     client_column: str | None = None
@@ -59,6 +60,7 @@ class Table(Source):
         schema = self._schema()
         if not self.path:
             raise UserError(f"Set --data.path to {schema.wants or 'a CSV, TSV, Parquet or ARFF file'}")
+        self._refuse_contradictions(schema)
         tests = find_files(self.test_path, "data.test_path") if self.test_path else []
         held_out = {path.resolve() for path in tests}
         paths = [path for path in find_files(self.path, "data.path") if path.resolve() not in held_out]
@@ -68,8 +70,10 @@ class Table(Source):
 
     def for_model(self, path: str, encoder: TableEncoder, classes: Sequence[str]) -> "Table":
         """The source that reads `path` into a trained model's columns and class names, with nothing guessed."""
-        inputs = replace(self, columns=list(encoder.columns), categorical=list(encoder.categorical), keep=[], drop=[])
-        return replace(inputs, path=path, test_path=None, classes=list(classes))
+        columns, categorical = list(encoder.columns), list(encoder.categorical)
+        numeric = [name for name in columns if name not in categorical]
+        inputs = replace(self, columns=columns, categorical=categorical, numeric=numeric, keep=[], drop=[])
+        return replace(inputs, path=path, test_path=None, client_column=None, classes=list(classes))
 
     def _schema(self) -> Schema:
         if self.schema:
@@ -82,74 +86,84 @@ class Table(Source):
             )
         return Schema(self.label)
 
+    def _refuse_contradictions(self, schema: Schema) -> None:
+        features, client = self.keep + self.columns, [self.client_column] if self.client_column else []
+        for first, second, one, other in (
+            ("keep or data.columns", "drop", features, self.drop),
+            ("keep or data.columns", "client_column", features, client),
+            ("label", "keep, data.columns or data.client_column", [schema.label], features + client),
+            ("numeric", "categorical", self.numeric, self.categorical),
+        ):
+            if both := schema.keys(one) & schema.keys(other):
+                raise UserError(f"{listed(sorted(both))} is in data.{first} and in data.{second}. Remove it from one.")
+
     def _read(self, schema: Schema, paths: list[Path], tests: list[Path]) -> Dataset:
         dropped = self._dropped(schema)
-        files = [
-            interpret(
-                path, read_sheet(path, schema, self.text_encoding), schema, self.client_column, dropped, self.decimal
-            )
-            for path in paths + tests
-        ]
-        names = self._column_names(schema, files[: len(paths)])
+        training_files = [self._read_file(path, schema, dropped, self.client_column) for path in paths]
+        files = training_files + [self._read_file(path, schema, dropped, None) for path in tests]
         warnings = [line for file in files for line in file.warnings]
+        names = self._column_names(schema, training_files, warnings)
+
         origin = origins(files)
         is_test = origin.codes >= len(paths)
         label = read_classes(Names.concatenate([file.label for file in files]), self._classes(schema), schema.label)
-        client = read_clients(Names.concatenate([file.client for file in files]))
+        client = read_clients(Names.concatenate([file.client for file in training_files]))
+        client = Names(np.append(client.codes, np.zeros(is_test.sum(), np.int32)), client.names)
         used = self._usable_rows(schema, label, client, is_test, warnings)
-        self._check_classes(schema, label[used], origin[used], is_test[used], warnings)
-        label, is_test = select(label, used), is_test[used]
+        label, origin, client, is_test = without_unused(label[used]), origin[used], client[used], is_test[used]
+        client.codes[is_test] = client.codes[0]  # a test row is no client's, and must not make one up
+        self._check_classes(schema, label, origin, is_test, warnings)
 
-        candidates = {key: name for key, name in names.items() if any(key in file.columns for file in files)}
-        if self.columns:
-            candidates = {key: name for key, name in candidates.items() if key in _keys(schema, self.columns)}
-        columns = {name: joined_column(files, key)[used] for key, name in candidates.items()}
-        columns = self._after_guesses(schema, columns, select(label, ~is_test), ~is_test, warnings)
-        _check_every_file_has(columns, files)
-        categorical = _keys(schema, self.categorical + schema.categorical).union(*(f.categorical for f in files))
-        features, cells = [], np.empty((len(columns), len(is_test)))
-        for position, (name, column) in enumerate(columns.items()):
-            numeric = name_key(name) not in categorical and column[~is_test].numeric
-            feature, cells[position] = _numbers(name, column, warnings) if numeric else _categories(name, column)
-            features.append(feature)
+        wanted = schema.keys(self.columns) or {key for file in training_files for key in file.columns}
+        columns = {name: joined_column(files, key)[used] for key, name in names.items() if key in wanted}
+        numeric = self._declared_numeric(schema, training_files)
+        protected = schema.keys(self.keep + self.columns + self.numeric + self.categorical + schema.keep)
+        columns = after_guesses(columns, protected, without_unused(label[~is_test]), ~is_test, warnings)
+        check_every_file_has(columns, files)
+        features, x = as_features(columns, numeric, ~is_test, warnings)
 
         kinds = [feature.kind for feature in features]
         details = [f"{file.path}: {len(file):,} rows" for file in files]
         details.append(f"Features: {kinds.count('log')} of numbers, {kinds.count('category')} of categories")
-        details += [f"Left out column {names[key]!r}: {reason}" for key, reason in dropped.items() if key in names]
+        details += [f"Left out column {name!r}: {dropped[key]}" for key, name in names.items() if key in dropped]
         return Dataset(
-            x=np.ascontiguousarray(cells.T),
-            features=tuple(features),
+            x=x,
+            features=features,
             label=label,
-            client=select(client, used),
-            origin=select(origin, used),
-            length=np.ones(len(is_test), np.int16),
-            group=np.arange(len(is_test), dtype=np.int64),
+            client=without_unused(client),
+            origin=without_unused(origin),
+            length=np.ones(len(x), np.int16),
+            group=np.arange(len(x), dtype=np.int64),
             split=np.where(is_test, Split.GLOBAL_TEST, Split.UNDECIDED).astype(np.int8),
             details=tuple(details),
             warnings=tuple(warnings),
         )
 
+    def _read_file(self, path: Path, schema: Schema, dropped: Collection[str], client: str | None) -> FileRows:
+        return interpret(path, read_sheet(path, schema, self.text_encoding), schema, client, dropped, self.decimal)
+
+    def _declared_numeric(self, schema: Schema, files: Sequence[FileRows]) -> dict[str, bool]:
+        """Whether a column holds numbers, by key, where a file, the schema or the user says so."""
+        categorical = schema.keys(self.categorical + schema.categorical).union(*(file.categorical for file in files))
+        return dict.fromkeys(categorical, False) | dict.fromkeys(schema.keys(self.numeric), True)
+
     def _dropped(self, schema: Schema) -> dict[str, str]:
         """The reason for each column that the schema or the user leaves out, by key."""
-        wanted, unwanted = _keys(schema, self.keep + self.columns), _keys(schema, self.drop)
-        if both := _keys(schema, self.keep) & unwanted:
-            raise UserError(f"data.keep and data.drop both name {listed(sorted(both))}. Remove it from one.")
+        wanted, unwanted = schema.keys(self.keep + self.columns), schema.keys(self.drop)
         reasons = {name_key(schema.renamed(name)): reason for name, reason in schema.drop.items()}
         return {key: why for key, why in reasons.items() if key not in wanted} | dict.fromkeys(unwanted, "data.drop")
 
-    def _column_names(self, schema: Schema, files: Sequence[FileRows]) -> dict[str, str]:
+    def _column_names(self, schema: Schema, files: Sequence[FileRows], warnings: list[str]) -> dict[str, str]:
         """Every column of the training files, by key, once it is clear that the settings name no others."""
         names: dict[str, str] = {}
         for file in files:
             names |= {key: name for key, name in file.names.items() if key not in names}
-        for setting in ("columns", "keep", "drop", "categorical"):
+        for setting in ("columns", "keep", "drop", "categorical", "numeric"):
             find_columns(map(schema.renamed, getattr(self, setting)), names.values(), f"{self.path}: data.{setting}")
-        if roles := _keys(schema, self.keep + self.columns) & _keys(schema, [schema.label, self.client_column or ""]):
-            raise UserError(
-                f"The label or client column {listed(sorted(roles))} cannot be a feature. "
-                "Remove it from data.keep and data.columns."
-            )
+        # A shipped schema serves several releases, which lack one column or another; a user's may hold a slip.
+        absent = [name for name in [*schema.drop, *schema.keep, *schema.categorical] if name_key(name) not in names]
+        if absent and self.schema not in shipped_schemas():
+            warnings.append(f"{self.schema} names the column {listed(absent)}, which the table lacks")
         return names
 
     def _classes(self, schema: Schema) -> dict[str, list[str]]:
@@ -196,54 +210,3 @@ class Table(Source):
                 )
         if lone := [label.names[code] for code in np.flatnonzero(np.bincount(label.codes) == 1)]:
             warnings.append(f"Only one row has the class {listed(lone)}; data.drop_classes leaves out a stray label")
-
-    def _after_guesses(
-        self, schema: Schema, columns: dict[str, Column], label: Names, training: np.ndarray, warnings: list[str]
-    ) -> dict[str, Column]:
-        """The columns that look like features. The test files have no say."""
-        protected = _keys(schema, self.keep + self.columns + self.categorical + schema.keep + schema.categorical)
-        kept, guessed = {}, []
-        for name, column in columns.items():
-            if name_key(name) in protected:
-                kept[name] = column
-            elif reason := reason_to_leave_out(name, column[training], label):
-                guessed.append(f"{name!r} ({reason})")
-            elif column.distinct or not name.startswith("Unnamed: "):  # a separator at the end of each line
-                kept[name] = column
-        account = f"Left out what looks like no feature: {', '.join(guessed)}. Name a column in data.keep to use it"
-        if not kept:
-            raise UserError(f"{self.path} has no feature column left. {account if guessed else 'Check data.drop'}.")
-        if guessed:
-            warnings.append(account)
-        return kept
-
-
-def _keys(schema: Schema, names: Iterable[str]) -> set[str]:
-    return {name_key(schema.renamed(name)) for name in names}
-
-
-def _check_every_file_has(names: Iterable[str], files: Sequence[FileRows]) -> None:
-    for file in files:
-        if absent := [name for name in names if name_key(name) not in file.columns]:
-            raise UserError(
-                f"{file.path} lacks the column {listed(absent)}, which other files have. "
-                "Add it there, or leave it out with data.drop."
-            )
-
-
-def _numbers(name: str, column: Column, warnings: list[str]) -> tuple[Feature, np.ndarray]:
-    if column.words:
-        warnings.append(
-            f"Column {name!r}: {np.count_nonzero(column.codes >= len(column.numbers)):,} cell(s) that are no number "
-            f"count as missing ({listed(column.words, 3)}); data.categorical reads the column as categories"
-        )
-    return Feature(name, "log"), column.as_numbers()
-
-
-def _categories(name: str, column: Column) -> tuple[Feature, np.ndarray]:
-    if column.distinct > MAX_CATEGORIES:
-        raise UserError(
-            f"Column {name!r} has {column.distinct:,} categories; the limit is {MAX_CATEGORIES:,}. "
-            "Leave it out with data.drop."
-        )
-    return Feature(name, "category", column.names()), np.where(column.codes < 0, np.nan, column.codes)

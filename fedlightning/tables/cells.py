@@ -60,13 +60,13 @@ def decimal_mark(columns: Mapping[str, pa.DictionaryArray], separator: str, file
     votes: Counter[str] = Counter()
     doubtful = None
     for name, cells in columns.items():
-        for text in cells.dictionary[:_VOTERS_PER_COLUMN].to_pylist():
-            if "," in text or "." in text:
-                point, comma = (read_number(name_key(text), mark) for mark in (".", ","))
-                if math.isnan(point) != math.isnan(comma):
-                    votes["," if math.isnan(point) else "."] += 1
-                elif abs(point - comma) > 0 and ("," in text or separator != ","):
-                    doubtful = doubtful or f"{text.strip()!r} in column {name!r} is {point:g} or {comma:g}"
+        marked = cells.dictionary.filter(pc.match_substring_regex(cells.dictionary, "[.,]"))
+        for text in marked[:_VOTERS_PER_COLUMN].to_pylist():
+            point, comma = read_number(name_key(text), "."), read_number(name_key(text), ",")
+            if math.isnan(point) != math.isnan(comma):
+                votes["," if math.isnan(point) else "."] += 1
+            elif abs(point - comma) > 0 and ("," in text or separator != ","):
+                doubtful = doubtful or f"{text.strip()!r} in column {name!r} is {point:g} or {comma:g}"
     if doubtful and votes["."] == votes[","]:
         raise UserError(f"{file}: {doubtful}, depending on the decimal mark. Set data.decimal to '.' or ','.")
     return "," if votes[","] > votes["."] else "."

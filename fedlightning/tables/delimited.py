@@ -6,6 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -18,7 +19,7 @@ from fedlightning.errors import UserError
 from fedlightning.tables.cells import read_number
 from fedlightning.tables.names import name_key, offer
 from fedlightning.tables.schema import Schema
-from fedlightning.tables.sheet import Sheet, column_names
+from fedlightning.tables.sheet import Sheet, check_width, column_names
 
 _SEPARATORS = "\t;|,"  # a comma loses ties, as it may be a decimal mark
 _HEAD_LINES = 100
@@ -39,10 +40,8 @@ class Layout:
 def read_delimited(text: str, schema: Schema, file: str) -> Sheet:
     """The header is the first full line that names the label; without one, the schema or numbers name the columns."""
     head = [match[0] for match in islice(re.finditer(r".*\n?", text), _HEAD_LINES)]
-    try:
-        readings = {separator: _split_head(head, separator) for separator in _SEPARATORS}
-    except csv.Error as error:
-        raise UserError(f"{file} is not a table ({error}). Give a CSV, TSV, Parquet or ARFF file.") from error
+    readings = {separator: _split_head(head, separator) for separator in _SEPARATORS}
+    check_width(max(map(_usual_width, readings.values())), file)
     headed = [found for separator, rows in readings.items() if (found := _find_header(rows, separator, schema))]
     if not headed:
         separator = max(readings, key=lambda separator: _usual_width(readings[separator]))
@@ -94,7 +93,11 @@ def split_rows(text: str, layout: Layout, file: str) -> Sheet:
 def _split_head(lines: list[str], separator: str) -> dict[int, list[str]]:
     """The rows that hold something, by the number of the line on which they end."""
     reader = csv.reader(io.StringIO("".join(lines)), delimiter=separator, skipinitialspace=True)
-    return {reader.line_num: row for row in reader if _filled(row)}
+    rows = {}
+    with suppress(csv.Error):  # a huge field, as under the wrong separator, ends the head early
+        for row in filter(_filled, reader):
+            rows[reader.line_num] = row
+    return rows
 
 
 def _filled(row: list[str]) -> int:

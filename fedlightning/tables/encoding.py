@@ -16,6 +16,7 @@ from fedlightning.tables.summary import MISSING_CATEGORY, NumberSummary, count_c
 
 BOUND = 10.0
 MAX_WIDTH = 4_096
+_BLOCK_ROWS = 16_384  # rows are transposed a block at a time, which spares memory and the processor's cache
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,8 @@ class _NumberRule:
             if self.knots:  # a uniform rank has variance 1/12
                 scaled = (np.interp(logs, self.knots, self.ranks, left=0, right=1) - 0.5) * math.sqrt(12)
             else:
-                scaled = np.clip((logs - self.mean) / self.scale, -BOUND, BOUND)
-            out[0] = np.where(missing, 0, scaled)
+                scaled = (logs - self.mean) / self.scale
+            out[0] = np.where(missing, 0, np.clip(scaled, -BOUND, BOUND))
         if self.flags_missing:
             out[-1] = missing
 
@@ -192,9 +193,6 @@ class TableEncoder:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "TableEncoder":
         return cls(tuple((_CategoryRule if "categories" in rule else _NumberRule)(**rule) for rule in state["rules"]))
-
-
-_BLOCK_ROWS = 16_384  # a block's columns stay in the processor's cache
 
 
 def _summarise(client: Dataset, ranked: bool) -> list[NumberSummary | Counter[str]]:

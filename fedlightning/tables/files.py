@@ -33,7 +33,8 @@ _DAMAGE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.
 def find_files(pattern: str, setting: str) -> list[Path]:
     """A file, the tables anywhere in a folder, or what a glob matches, in order of name."""
     path = Path(pattern).expanduser()
-    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    found = glob.glob(glob.escape(str(path))) or glob.glob(str(path), recursive=True)  # noqa: PTH207
+    matches = sorted(map(Path, found))
     if not matches:
         raise UserError(f"{setting}: nothing is at {pattern}. Give a local file, a folder or a glob in quotes.")
     files = [file for match in matches for file in (_tables_in(match) if match.is_dir() else [match])]
@@ -42,6 +43,8 @@ def find_files(pattern: str, setting: str) -> list[Path]:
             f"{setting}: {pattern} holds no {', '.join(_TABLES)} file. Name the file itself, or use a glob. "
             f"It holds {listed(sorted(entry.name for entry in matches[0].iterdir())) or 'nothing'}."
         )
+    if odd := [str(file) for file in files if not file.is_file()]:
+        raise UserError(f"{setting}: {odd[0]} is a broken link, a pipe or a device. Give regular files.")
     return list({file.resolve(): file for file in files}.values())
 
 
@@ -72,7 +75,7 @@ def read_sheet(path: Path, schema: Schema, text_encoding: str) -> Sheet:
 
 
 def _tables_in(folder: Path) -> list[Path]:
-    tables = (path for path in sorted(folder.rglob("*")) if _format(path) in _TABLES and path.is_file())
+    tables = (path for path in sorted(folder.rglob("*")) if _format(path) in _TABLES and not path.is_dir())
     return [path for path in tables if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
 
 

@@ -21,7 +21,7 @@ def class_key(label: str) -> str:
 
 def read_classes(labels: Names, classes: Mapping[str, Sequence[str]], column: str) -> Names:
     """Each row's class, or -1 without a label. A label that `classes` does not list follows them as its own class."""
-    labels = _used(labels)
+    labels = without_unused(labels)
     if len(labels.names) > 10 * MAX_CLASSES or len(set(map(class_key, labels.names))) > MAX_CLASSES:
         raise UserError(
             f"The label column {column!r} has {len(labels.names):,} different values, such as "
@@ -38,20 +38,16 @@ def read_classes(labels: Names, classes: Mapping[str, Sequence[str]], column: st
 
 def read_clients(cells: Names) -> Names:
     """Each row's client, or -1 without one."""
-    return _merge_spellings(_used(cells), clean, {}, MISSING)
+    return _merge_spellings(without_unused(cells), clean, {}, MISSING)
 
 
 def present(names: Names, rows: np.ndarray) -> list[str]:
     """The names that these rows have, in order."""
-    return list(_used(names[rows & (names.codes >= 0)]).names)
+    return list(without_unused(names[rows]).names)
 
 
-def select(names: Names, rows: np.ndarray) -> Names:
-    """These rows, without the names that none of them has."""
-    return _used(names[rows])
-
-
-def _used(names: Names) -> Names:
+def without_unused(names: Names) -> Names:
+    """The same rows, without the names that none of them has."""
     used = np.bincount(names.codes, minlength=len(names.names)) > 0
     codes = (np.cumsum(used, dtype=np.int32) - 1)[names.codes]
     return Names(codes, tuple(names.names[code] for code in np.flatnonzero(used)))

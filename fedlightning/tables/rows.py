@@ -11,7 +11,7 @@ import pyarrow as pa
 from fedlightning.dataset import Names
 from fedlightning.errors import UserError
 from fedlightning.tables.cells import Column, DecimalMark, decimal_mark
-from fedlightning.tables.names import find_columns, name_key
+from fedlightning.tables.names import find_columns, listed, name_key
 from fedlightning.tables.schema import Schema
 from fedlightning.tables.sheet import Sheet, column_names
 
@@ -55,9 +55,10 @@ def interpret(
         clients = _texts(cells.pop(*find_columns([client], cells, f"{path}: data.client_column")))
     cells = {name: texts for name, texts in cells.items() if name_key(name) not in unwanted}
     warnings = sheet.warnings
-    if mark is None and (mark := decimal_mark(cells, sheet.separator, str(path))) == ",":
+    decimal = mark or decimal_mark(cells, sheet.separator, str(path))
+    if decimal == "," and not mark:
         warnings += (f"{path}: read numbers with a decimal comma; data.decimal overrules that",)
-    columns = {name_key(name): Column.read(texts, mark) for name, texts in cells.items()}
+    columns = {name_key(name): Column.read(texts, decimal) for name, texts in cells.items()}
     categorical = frozenset(name_key(schema.renamed(name)) for name in sheet.categorical)
     return FileRows(path, {name_key(name): name for name in names}, columns, label, clients, categorical, warnings)
 
@@ -65,6 +66,15 @@ def interpret(
 def joined_column(files: Sequence[FileRows], key: str) -> Column:
     """The column over all files; missing in those that lack it."""
     return Column.concatenate([file.columns.get(key) or Column.missing(len(file)) for file in files])
+
+
+def check_every_file_has(names: Collection[str], files: Sequence[FileRows]) -> None:
+    for file in files:
+        if absent := [name for name in names if name_key(name) not in file.columns]:
+            raise UserError(
+                f"{file.path} lacks the column {listed(absent)}, which other files have. "
+                "Add it there, or leave it out with data.drop."
+            )
 
 
 def origins(files: Sequence[FileRows]) -> Names:

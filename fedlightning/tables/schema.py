@@ -41,6 +41,10 @@ class Schema:
         key = name_key(column)
         return next((new for old, new in self.rename.items() if name_key(old) == key), column)
 
+    def keys(self, columns: Iterable[str]) -> set[str]:
+        """The `name_key` of each column, under the name used here."""
+        return {name_key(self.renamed(column)) for column in columns}
+
     def is_label(self, column: str) -> bool:
         return name_key(self.renamed(column)) == name_key(self.label)
 
@@ -52,7 +56,8 @@ class Schema:
         """The schema for learning another column. Its classes no longer apply, and its own label would leak."""
         if self.is_label(label):
             return self
-        return replace(self, label=self.renamed(label), classes={}, drop=self.drop | {self.label: "the schema's label"})
+        drop = {name: reason for name, reason in self.drop.items() if name_key(name) != name_key(label)}
+        return replace(self, label=self.renamed(label), classes={}, drop=drop | {self.label: "the schema's label"})
 
 
 def shipped_schemas() -> list[str]:

@@ -28,10 +28,14 @@ class Sheet:
     warnings: tuple[str, ...] = ()
 
 
+def check_width(columns: int, file: str) -> None:
+    if columns > MAX_COLUMNS:
+        raise UserError(f"{file} has {columns:,} columns; the limit is {MAX_COLUMNS:,}. Save it with fewer.")
+
+
 def column_names(header: Sequence[str], file: str) -> list[str]:
     """A name of its own for each column. Blank and repeated names become `Unnamed: 0` and `name.1`, as in pandas."""
-    if len(header) > MAX_COLUMNS:
-        raise UserError(f"{file} has {len(header):,} columns; the limit is {MAX_COLUMNS:,}. Save it with fewer.")
+    check_width(len(header), file)
     names: dict[str, str] = {}
     for position, text in enumerate(header):
         name = first = clean(text) or f"Unnamed: {position}"

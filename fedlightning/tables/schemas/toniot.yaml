@@ -8,3 +8,4 @@ drop:
   ts: each attack ran at its own time
   src_ip: an address, which names the testbed's attackers
   dst_ip: an address, which names the testbed's victims
+  dns_query: host names, with a victim's address among the most frequent

@@ -1,0 +1,61 @@
+"""From a table's columns to a dataset's features."""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from fedlightning.dataset import Feature, Names
+from fedlightning.errors import UserError
+from fedlightning.tables.cells import Column
+from fedlightning.tables.guesses import MAX_CATEGORIES, reason_to_leave_out
+from fedlightning.tables.names import listed, name_key
+
+
+def after_guesses(
+    columns: Mapping[str, Column], protected: Collection[str], label: Names, training: np.ndarray, warnings: list[str]
+) -> dict[str, Column]:
+    """The columns that are `protected` (by key) or look like features in the `training` rows, which `label` is of."""
+    kept, guessed = {}, []
+    for name, column in columns.items():
+        if name_key(name) in protected:
+            kept[name] = column
+        elif reason := reason_to_leave_out(name, column[training], label):
+            guessed.append(f"{name!r} ({reason})")
+        elif column.distinct or not name.startswith("Unnamed: "):  # otherwise a separator ends each line
+            kept[name] = column
+    account = f"Left out what looks like no feature: {', '.join(guessed)}. Name a column in data.keep to use it"
+    if not kept:
+        raise UserError(f"The table has no feature column left. {account if guessed else 'Check data.drop'}.")
+    if guessed:
+        warnings.append(account)
+    return kept
+
+
+def as_features(
+    columns: Mapping[str, Column], numeric: Mapping[str, bool], training: np.ndarray, warnings: list[str]
+) -> tuple[tuple[Feature, ...], np.ndarray]:
+    """The features, and float64 [rows, features]. Where `numeric` (by key) is silent, the `training` rows decide."""
+    features, cells = [], np.empty((len(columns), len(training)))
+    for position, (name, column) in enumerate(columns.items()):
+        is_numeric = numeric.get(name_key(name), column[training].numeric)
+        feature, cells[position] = _numbers(name, column, warnings) if is_numeric else _categories(name, column)
+        features.append(feature)
+    return tuple(features), np.ascontiguousarray(cells.T)
+
+
+def _numbers(name: str, column: Column, warnings: list[str]) -> tuple[Feature, np.ndarray]:
+    if column.words:
+        warnings.append(
+            f"Column {name!r}: {np.count_nonzero(column.codes >= len(column.numbers)):,} cell(s) that are no number "
+            f"count as missing ({listed(column.words, 3)}); data.categorical reads the column as categories"
+        )
+    return Feature(name, "log"), column.as_numbers()
+
+
+def _categories(name: str, column: Column) -> tuple[Feature, np.ndarray]:
+    if column.distinct > MAX_CATEGORIES:
+        raise UserError(
+            f"Column {name!r} has {column.distinct:,} categories; the limit is {MAX_CATEGORIES:,}. "
+            "Leave it out with data.drop."
+        )
+    return Feature(name, "category", column.names()), np.where(column.codes < 0, np.nan, column.codes)
