@@ -7,7 +7,7 @@ import numpy as np
 from fedlightning.dataset import Feature, Names
 from fedlightning.errors import UserError
 from fedlightning.tables.cells import Column
-from fedlightning.tables.guesses import MAX_CATEGORIES, reason_to_leave_out
+from fedlightning.tables.guesses import MAX_CATEGORIES, looks_like_numbers, reason_to_leave_out
 from fedlightning.tables.names import listed, name_key
 
 
@@ -40,6 +40,11 @@ def as_features(
         is_numeric = numeric.get(name_key(name), column[training].numeric)
         feature, cells[position] = _numbers(name, column, warnings) if is_numeric else _categories(name, column)
         features.append(feature)
+        if not is_numeric and name_key(name) not in numeric and looks_like_numbers(column):
+            warnings.append(
+                f"Column {name!r} is read as categories ({listed(column.words, 3)}). If these are numbers, "
+                "remove their units or set data.decimal; if not, name the column in data.categorical"
+            )
     return tuple(features), np.ascontiguousarray(cells.T)
 
 

@@ -20,6 +20,7 @@ _MOMENT = re.compile(
     r"^(?:\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/])\d\d?\2\d\d(?:\d\d)?|\d\d?\.\d\d?\.\d{4}|\d\d\.\d\d\.\d\d)(?:$|[ t,])"
     rf"|(?:^| )\d\d?:\d\d(?:$|[:. ])|\b\d\d?[-/ ]{_MONTH}[-/ ,]+\d\d|\b{_MONTH} \d\d?,? \d{{4}}"
 )
+_QUANTITY = re.compile(r"[-$€£¥<>~ ]{0,3}\d[\d.,' ]*[^\d\s]{0,6}")
 _ID_WORDS = {"id", "uid", "uuid", "guid", "idx", "ip", "addr", "mac"}
 _ROW_WORDS = {"unnamed", "index", "row", "no", "nr", "number", "record", "serial"}
 _STAMP_WORDS = {"timestamp", "stamp", "datetime", "date", "ts", "epoch"}
@@ -41,6 +42,11 @@ def reason_to_leave_out(name: str, column: Column, label: Names) -> str | None:
     if _copies_label(words, column, label):
         return "a copy of the label"
     return None
+
+
+def looks_like_numbers(column: Column) -> bool:
+    """Whether a column's words are mostly numbers with a unit, a currency or the other decimal mark."""
+    return len(column.words) > 2 and _mostly(_QUANTITY.fullmatch, column)
 
 
 def _mostly(matches: Callable[[str], object], column: Column) -> bool:

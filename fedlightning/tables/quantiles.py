@@ -34,7 +34,9 @@ class Quantiles:
             return cls(values, counts)
         # Half of the points are evenly spaced in rows; half in distinct values, for the tail behind a large tie.
         steps, reached = np.linspace(0, 1, POINTS // 2), np.cumsum(counts)
-        kept = np.union1d(np.searchsorted(reached, steps * reached[-1]), np.round(steps * (len(values) - 1)))
-        kept = kept.astype(np.int64)
+        spaced = [np.searchsorted(reached, steps * reached[-1]), np.round(steps * (len(values) - 1)).astype(np.int64)]
+        # A tie over several steps spares points for its neighbours, which would otherwise borrow from its leap in rank.
+        ties = np.flatnonzero(counts > 3 * steps[1] * reached[-1])
+        kept = np.unique(np.concatenate([*spaced, ties - 1, ties + 1]).clip(0, len(values) - 1))
         starts = np.append(0, (kept[:-1] + kept[1:]) // 2 + 1)  # every other value joins its nearer neighbour
         return cls(values[kept], np.add.reduceat(counts, starts))
