@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedlightning.errors import UserError
-from fedlightning.tables.names import name_key
+from fedlightning.tables.names import cell_key
 
 DecimalMark = Literal[".", ","]
 
@@ -35,7 +35,7 @@ _VOTERS_PER_COLUMN = 300
 
 
 def read_number(word: str, decimal: DecimalMark = ".") -> float:
-    """The number that a `name_key` spells, or NaN."""
+    """The number that a `cell_key` spells, or NaN."""
     word, sign = word.replace("\N{MINUS SIGN}", "-"), 1.0
     if word.startswith("(") and word.endswith(")"):
         word, sign = word[1:-1], -1.0
@@ -62,7 +62,7 @@ def decimal_mark(columns: Mapping[str, pa.DictionaryArray], separator: str, file
     for name, cells in columns.items():
         marked = cells.dictionary.filter(pc.match_substring_regex(cells.dictionary, "[.,]"))
         for text in marked[:_VOTERS_PER_COLUMN].to_pylist():
-            point, comma = read_number(name_key(text), "."), read_number(name_key(text), ",")
+            point, comma = read_number(cell_key(text), "."), read_number(cell_key(text), ",")
             if math.isnan(point) != math.isnan(comma):
                 votes["," if math.isnan(point) else "."] += 1
             elif abs(point - comma) > 0 and ("," in text or separator != ","):
@@ -92,7 +92,7 @@ class Column:
         numbers = digits.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
         words = np.full(len(texts), None, object)
         others = np.flatnonzero(np.isnan(numbers))
-        for position, word in zip(others, map(name_key, texts.take(others).to_pylist()), strict=True):
+        for position, word in zip(others, map(cell_key, texts.take(others).to_pylist()), strict=True):
             numbers[position] = number = read_number(word, decimal)
             if math.isnan(number) and word not in MISSING:
                 words[position] = word

@@ -17,7 +17,7 @@ import pyarrow.csv
 
 from fedlightning.errors import UserError
 from fedlightning.tables.cells import read_number
-from fedlightning.tables.names import name_key, offer
+from fedlightning.tables.names import cell_key, offer
 from fedlightning.tables.schema import Schema
 from fedlightning.tables.sheet import Sheet, check_width, column_names
 
@@ -43,13 +43,14 @@ def read_delimited(text: str, schema: Schema, file: str) -> Sheet:
     readings = {separator: _split_head(head, separator) for separator in _SEPARATORS}
     check_width(max(map(_usual_width, readings.values())), file)
     headed = [found for separator, rows in readings.items() if (found := _find_header(rows, separator, schema))]
-    if not headed:
+    if headed:
+        layout, titles = max(headed, key=lambda found: len(found[0].header))
+    else:
         separator = max(readings, key=lambda separator: _usual_width(readings[separator]))
-        return split_rows(text, Layout(_names_without_header(readings[separator], schema, file), 0, separator), file)
-    layout, titles = max(headed, key=lambda found: len(found[0].header))
+        layout, titles = _without_header(readings[separator], separator, schema, file)
     sheet = split_rows(text, layout, file)
     if titles:
-        return replace(sheet, warnings=(f"{file}: skipped {titles} line(s) above the header", *sheet.warnings))
+        return replace(sheet, warnings=(f"{file}: skipped {titles} line(s) above the table", *sheet.warnings))
     return sheet
 
 
@@ -122,28 +123,35 @@ def _find_header(rows: dict[int, list[str]], separator: str, schema: Schema) -> 
     return None
 
 
-def _names_without_header(rows: dict[int, list[str]], schema: Schema, file: str) -> Sequence[str]:
+def _without_header(rows: dict[int, list[str]], separator: str, schema: Schema, file: str) -> tuple[Layout, int]:
+    """As `_find_header`, for a file in which no line names the label."""
     width = _usual_width(rows)
     if width < 2:
         raise UserError(f"{file} has no columns divided by commas, semicolons, tabs or '|'. Save it as CSV.")
-    first = next(row for row in rows.values() if len(row) == width)
+    lines, fullest = list(rows), max(map(_filled, rows.values()))
+    titles = next(n for n, row in enumerate(rows.values()) if _filled(row) > fullest // 2 or _has_number(row))
+    first = rows[lines[titles]]
     numbered = [f"column_{position + 1}" for position in range(width)]
-    if any(not math.isnan(read_number(name_key(cell))) for cell in first):
-        for names in (schema.columns, numbered):
-            if len(names) == width and any(map(schema.is_label, names)):
-                return names
-        if schema.columns:
-            raise UserError(
-                f"{file} has {width} columns and no header, but the schema lists {len(schema.columns)} columns. "
-                "Check data.path and data.schema."
-            )
+    listed = (schema.columns + [""] * width)[:width]  # a separator may end each line
+    fits = len(schema.columns) <= width and not any(_filled(row[len(schema.columns) :]) for row in rows.values())
+    for names in (listed if fits and _has_number(first) else [], numbered):
+        if any(map(schema.is_label, names)):
+            return Layout(names, lines[titles - 1] if titles else 0, separator), titles
+    if not _has_number(first):
+        raise schema.no_label(file, first)
+    if schema.columns:
         raise UserError(
-            f"{file} has no column {schema.label!r}. Its first row is {offer(schema.label, first)}. "
-            f"If that is no header, set data.label to one of column_1 to column_{width}."
+            f"{file} has {width} columns and no header, but the schema lists {len(schema.columns)} columns. "
+            "Check data.path and data.schema."
         )
-    if any(map(schema.is_label, numbered)):
-        return numbered
-    raise schema.no_label(file, first)
+    raise UserError(
+        f"{file} has no column {schema.label!r}. Its first row is {offer(schema.label, first)}. "
+        f"If that is no header, set data.label to one of column_1 to column_{width}."
+    )
+
+
+def _has_number(row: list[str]) -> bool:
+    return any(not math.isnan(read_number(cell_key(cell))) for cell in row)
 
 
 def _refuse_swallowed_rows(columns: dict[str, pa.DictionaryArray], layout: Layout, file: str) -> None:

@@ -14,8 +14,13 @@ def clean(text: str) -> str:
 
 
 def name_key(text: str) -> str:
-    """Equal for two spellings of one name."""
-    return clean(text).casefold()
+    """Equal for two spellings of the name of a column, class or client."""
+    return " ".join(clean(text).casefold().replace("_", " ").split())
+
+
+def cell_key(text: str) -> str:
+    """The one spelling of a feature's cell."""
+    return clean(text).casefold().removesuffix(".")
 
 
 def listed(names: Iterable[str], limit: int = 12) -> str:

@@ -48,7 +48,7 @@ ARFF = """% a comment
         ("\n\n" + PLAIN.replace("ok\n", "ok\n\n  \n,,\n"), None),
         (PLAIN.replace("label", " LABEL ").replace("1200", '"1,200"'), None),
         (PLAIN.replace(",", ";").replace("1.5", "1,5").replace("1200", "1.200"), "decimal comma"),
-        ('Export\n\nlabel,,\n"two\nlines",,\n' + PLAIN, "skipped 3 line(s) above the header"),
+        ('Export\n\nlabel,,\n"two\nlines",,\n' + PLAIN, "skipped 3 line(s) above the table"),
         ("sep=;\n" + PLAIN.replace(",", ";"), "skipped 1 line(s)"),
         (PLAIN.replace("1200", HEADER + "\n1200"), "1 row(s) that repeat the header"),
         (PLAIN + "7,tc", "dropped 1 line(s) without 3 fields, first line 6: '7,tc'"),
@@ -111,6 +111,19 @@ def test_arff_nominal_numbers_are_categories(tmp_path):
 
 def test_columns_without_a_header_are_numbered(tmp_path):
     assert cells(load(tmp_path, BODY, label="column_3")) == {"column_1": CELLS["size"], "column_2": CELLS["proto"]}
+
+
+@pytest.mark.parametrize("text", [BODY, PLAIN, "Report,,\n\n" + BODY, BODY.replace("\n", ",\n")])
+def test_a_schema_names_the_columns_without_a_header(tmp_path, text):
+    (tmp_path / "s.yaml").write_text("label: label\ncolumns: [size, proto, label]")
+    assert cells(load(tmp_path, text, schema=str(tmp_path / "s.yaml"))) == CELLS
+    with pytest.raises(UserError, match="4 columns and no header, but the schema lists 3"):
+        load(tmp_path, BODY.replace("\n", ",21\n"), schema=str(tmp_path / "s.yaml"))
+
+
+def test_an_underscore_is_a_blank_in_names(tmp_path):
+    dataset = load(tmp_path, "a,Attack Type\n1,port scan\n2,Port_Scan\n3,port scan\n", label="attack_type")
+    assert dataset.label.names == ("port scan",)
 
 
 def test_repeated_names_are_numbered(tmp_path):
