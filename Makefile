@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: fit install test test-full lint
+.PHONY: fit install test test-full lint benchmark
 
 fit: $(INSTALLED)
 	$(BIN)/python -m fedlightning fit --config configs/feddynst_edge.yaml
@@ -23,6 +23,16 @@ lint: $(INSTALLED)
 	ln -s "$(CURDIR)"/fedlightning/* "$(CURDIR)"/datamodules "$(CURDIR)"/callbacks build/view/fedlightning
 	cd build/view && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p fedlightning
 	cd build/view && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+
+benchmark: $(INSTALLED) .venv-pfl/installed
+	$(BIN)/python -m benchmarks.rounds --pfl-python .venv-pfl/bin/python
+	$(BIN)/python -m benchmarks.captures
+
+# pfl's own pins conflict with ours, so it gets an environment of its own, with the same torch.
+.venv-pfl/installed:
+	$(PYTHON) -m venv .venv-pfl
+	.venv-pfl/bin/python -m pip install pfl==0.6.0 $$(grep '^torch==' constraints.txt)
+	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -8,11 +8,11 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from fedlightning.dataset import BENIGN, WINDOW_CLASSES, Dataset, Split
+from fedlightning.dataset import BENIGN, WINDOW_CLASSES, Dataset, Names, Split
 from fedlightning.errors import require
 
 from .partitioners import Partitioner
-from .shard import ClientShard, Encoder, Pool
+from .shard import ClientShard, Encoder, Pool, in_parts
 from .splits import SplitSettings, draw_split, sample_hashes, thin_training
 
 _SPLITS = (Split.TRAIN, Split.VALIDATION, Split.TEST, Split.GLOBAL_TEST)
@@ -33,12 +33,12 @@ class Clients:
         split, hashes = draw_split(dataset, settings, seed), sample_hashes(dataset)
         notes = thin_training(dataset, split, hashes, settings, seed)
         require(bool((split == Split.TRAIN).any()), "The data hold no training samples. Check data.path.")
-        client = partitioner.assign(dataset, seed) if partitioner else dataset.client
-        return cls(
-            replace(dataset, split=split, client=client, warnings=(*dataset.warnings, *notes)),
-            hashes,
-            digest_of(dataset, hashes),
-        )
+        client = _assign(dataset, partitioner, seed)
+        idle = np.setdiff1d(client.codes[split != Split.GLOBAL_TEST], client.codes[split == Split.TRAIN])
+        if len(idle):
+            notes.append(f"{len(idle):,} client(s) have no training samples, such as {client.names[idle[0]]!r}.")
+        dealt = replace(dataset, split=split, client=client, warnings=(*dataset.warnings, *notes))
+        return cls(dealt, hashes, digest_of(dataset, hashes))
 
     @classmethod
     def for_testing(cls, dataset: Dataset) -> "Clients":
@@ -50,8 +50,8 @@ class Clients:
         return WINDOW_CLASSES if self.dataset.windows else self.dataset.label.names
 
     def training_sets(self) -> Iterator[Dataset]:
-        """Each client's training samples, as read, for the summaries that it discloses."""
-        return (self.dataset[rows[Split.TRAIN]] for rows in self._rows if len(rows[Split.TRAIN]))
+        """Each client's training samples as read, a large client's in parts, for the summaries that it discloses."""
+        return (self.dataset[part] for rows in self._rows for part in in_parts(rows[Split.TRAIN]))
 
     def shards(self, encoder: Encoder, classes: Sequence[str], batch_size: int) -> list[ClientShard]:
         copied = pd.Series(self.hashes).isin(self.hashes[self.dataset.split == Split.TRAIN]).to_numpy()
@@ -89,6 +89,17 @@ class Clients:
             "Leave them out with --data.drop_classes.",
         )
         return np.array([index.get(name.casefold(), -1) for name in label.names])[label.codes]
+
+
+def _assign(dataset: Dataset, partitioner: Partitioner | None, seed: int) -> Names:
+    """Each sample's client. A global test set that the source brings along belongs to none, and is listed apart."""
+    apart = dataset.split == Split.GLOBAL_TEST
+    if not apart.any():
+        return partitioner.assign(dataset, seed) if partitioner else dataset.client
+    client = _assign(dataset[~apart], partitioner, seed)
+    codes = np.full(len(dataset), len(client.names), np.int32)
+    codes[~apart] = client.codes
+    return Names(codes, (*client.names, "(test file)"))
 
 
 def digest_of(dataset: Dataset, hashes: np.ndarray) -> str:

@@ -1,6 +1,6 @@
 """A client's samples, as a LightningDataModule."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,14 +15,16 @@ from fedlightning.dataset import Dataset, Split
 _ROWS_AT_ONCE = 16_384
 
 
+def in_parts(rows: np.ndarray) -> Iterator[np.ndarray]:
+    """Some thousands of rows at a time, which bounds the memory that working on them takes."""
+    return (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
+
+
 class Encoder(Protocol):
     """Turns samples as read into model inputs. It is stored with the model."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def columns(self) -> Sequence[str]: ...
 
     def __call__(self, samples: Dataset, /) -> np.ndarray: ...
 
@@ -51,8 +53,7 @@ class ClientShard(LightningDataModule):
 
     def parts(self, split: Split) -> Iterator[tuple[Tensor, Tensor]]:
         """Encoded samples and their class indices, some thousands at a time."""
-        for start in range(0, self.size(split), _ROWS_AT_ONCE):
-            rows = self.rows[split][start : start + _ROWS_AT_ONCE]
+        for rows in in_parts(self.rows[split]):
             yield torch.from_numpy(self.pool.encoder(self.pool.dataset[rows])), torch.from_numpy(self.pool.y[rows])
 
     def tensors(self, split: Split) -> tuple[Tensor, Tensor]:

@@ -23,7 +23,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments, flags = _parser().parse_known_args(argv)
         if getattr(arguments, "data_path", None) is not None:
             flags.append(f"--data.path={arguments.data_path}")
-        print(arguments.command(arguments, flags))
+        encoding = sys.stdout.encoding
+        print(arguments.command(arguments, flags).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        sys.stdout = None
     except (UserError, OSError) as error:
         log.error("error: %s", error)
         return 2
@@ -51,7 +54,7 @@ def _prepare(arguments: argparse.Namespace, flags: list[str]) -> str:
 
     clients = prepare(arguments.config, flags, allow_import=arguments.allow_import)
     corner = "simulated" if clients.dataset.simulated else "client"
-    parts = [display.printable("\n".join(clients.dataset.details))]
+    parts = ["\n".join(map(display.printable, clients.dataset.details))]
     for counts in (clients.label_counts(), clients.split_counts()):
         rows = [[corner, *counts.columns], *counts.itertuples(), ["all", *counts.sum().tolist()]]
         parts.append(display.table(rows))
@@ -132,4 +135,4 @@ class _HelpWithSettings(argparse.Action):
 
 class _Printable(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return display.printable(super().format(record))
+        return display.printable(super().format(record), allowed="\n")

@@ -10,6 +10,7 @@ from typing import Any
 from fedlightning import runs
 from fedlightning.config import Config, Overrides, changed_settings, dump_config, load_config, read_yaml
 from fedlightning.datamodules.clients import Clients, digest_of
+from fedlightning.datamodules.sources import Table
 from fedlightning.datamodules.splits import sample_hashes
 from fedlightning.dataset import Dataset
 from fedlightning.errors import require
@@ -17,6 +18,7 @@ from fedlightning.federation.evaluation import final_scores
 from fedlightning.federation.ranks import choose_devices, pinned_threads, single_rank
 from fedlightning.federation.shards import ResidentShards
 from fedlightning.job import Job, stored_encoder
+from fedlightning.tables.encoding import TableEncoder
 
 log = logging.getLogger(__name__)
 
@@ -93,13 +95,17 @@ def test(run: str | Path, overrides: Overrides = (), *, allow_import: Sequence[s
     encoder = stored_encoder(facts)
 
     other_data = any(key.startswith("data") for key in changes)
-    source = settings.data.for_testing(encoder.columns) if other_data else settings.data
+    source = settings.data
+    if other_data and isinstance(source, Table) and isinstance(encoder, TableEncoder) and source.path:
+        path = source.test_path if "data.test_path" in changes and source.test_path else source.path
+        source = source.for_model(path, encoder, facts["classes"])
     dataset = source.load(settings.seed)
     require(len(dataset) > 0, "The data hold no samples. Check data.path.")
     own = digest_of(dataset, sample_hashes(dataset)) == facts["data"]
     require(
         own or other_data,
-        f"The data have changed since {run} was trained, so its test samples are unknown. Restore them, or name others with --data.path.",
+        f"The data have changed since {run} was trained, so its test samples are unknown. "
+        "Restore them, or name others with --data.path.",
     )
     kinds = ("table rows", "flow windows")
     require(dataset.windows == facts["windows"], f"The model takes {kinds[facts['windows']]}; give data of that kind.")

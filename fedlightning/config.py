@@ -11,7 +11,7 @@ from typing import Any, Literal
 import jsonargparse
 import yaml
 
-# A config can name a shipped class without its module once that class is imported.
+from fedlightning.datamodules import sources  # noqa: F401 - a config can name an imported class without its module
 from fedlightning.datamodules.partitioners import Partitioner
 from fedlightning.datamodules.splits import SplitSettings
 from fedlightning.dataset import Source

@@ -138,7 +138,3 @@ class Source(ABC):
     @abstractmethod
     def load(self, seed: int) -> Dataset:
         """Read the samples, through the cache. The same inputs and seed give the same samples in the same order."""
-
-    def for_testing(self, columns: Sequence[str]) -> "Source":
-        """This source as a trained model needs it, which takes these features."""
-        return self

@@ -7,9 +7,9 @@ _COLUMNS = {"accuracy": "accuracy", "precision": "precision", "recall": "recall"
 _CLIENTS_SHOWN = 30
 
 
-def printable(text: str) -> str:
+def printable(text: object, allowed: str = "") -> str:
     """The text with control characters spelled out, so that a name from a file cannot steer the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+    return "".join(char if char.isprintable() or char in allowed else ascii(char)[1:-1] for char in str(text))
 
 
 def number(value: float | None) -> str:
@@ -18,7 +18,7 @@ def number(value: float | None) -> str:
 
 def table(rows: Sequence[Sequence[object]]) -> str:
     """Aligned columns: the first to the left, the rest to the right."""
-    cells = [[f"{cell:,}" if isinstance(cell, int) else printable(str(cell)) for cell in row] for row in rows]
+    cells = [[f"{cell:,}" if isinstance(cell, int) else printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells)
     return "\n".join("  ".join(line).rstrip() for line in lines)

@@ -6,6 +6,7 @@ from functools import reduce
 from time import perf_counter, time
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from lightning.fabric import Fabric
@@ -49,6 +50,12 @@ class Job:
         dataset, sets, seed = clients.dataset, clients.training_sets(), settings.seed
         encoder: Encoder = WindowScaler.fit(sets) if dataset.windows else TableEncoder.fit(sets, settings.encoding)
         shards = clients.shards(encoder, clients.classes, settings.local.batch_size)
+        trained = np.unique(shards[0].pool.y[dataset.split == Split.TRAIN])
+        require(
+            len(trained) > 1,
+            f"Every training sample is of the class {clients.classes[trained[0]]!r}, which leaves nothing to learn. "
+            "Give at least one client samples of another.",
+        )
         with torch.random.fork_rng(devices=[]), pinned_threads(settings.threads):
             torch.default_generator.manual_seed(torch_seed(seed, Purpose.INITIAL_WEIGHTS))
             model = settings.model(encoder.shape, clients.classes)
@@ -85,9 +92,10 @@ class Job:
         """Train and test on all ranks."""
         model, plan, dataset = self.federation.model, self.federation.plan, self.clients.dataset
         kind, devices = choose_devices(self.settings.accelerator, self.settings.devices, max(map(len, plan.clients)))
+        sizes = [size for shard in self.shards if (size := shard.size(Split.TRAIN))]
         log.info(
             f"Training {type(model).__name__} with {type(self.settings.strategy).__name__} on "
-            f"{sum(shard.size(Split.TRAIN) for shard in self.shards):,} samples of {len(self.shards):,} clients: "
+            f"{sum(sizes):,} samples of {len(sizes):,} clients: "
             f"{sum(plan.steps):,} steps in {plan.rounds} rounds, on {devices} × {kind}."
         )
         names = [feature.name for feature in dataset.features]

@@ -63,5 +63,5 @@ def final_scores(fabric: Fabric, model: Classifier, data: ResidentShards) -> Sco
     return {
         "test": scorer.score(logits, y),
         "test_without_copies": scorer.score(logits[new], y[new]),
-        "clients": by_client.clients,
+        "clients": {s.name: by_client.clients[s.name] for s in data.shards if s.size(Split.TRAIN) + s.size(Split.TEST)},
     }

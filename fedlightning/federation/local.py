@@ -29,6 +29,7 @@ class LocalSettings:
         learning_rate: Adam's learning rate.
         weight_decay: Adam's L2 penalty.
         schedule: `constant`, or a learning rate that falls along half a `cosine` over the rounds.
+        drop_last: Skip an epoch's short last batch, unless it is the only one. A few samples unsettle batch norm.
     """
 
     epochs: int = 5
@@ -36,6 +37,7 @@ class LocalSettings:
     learning_rate: float = 0.005
     weight_decay: float = 0.0
     schedule: Literal["constant", "cosine"] = "constant"
+    drop_last: bool = False
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "learning_rate"):
@@ -43,8 +45,11 @@ class LocalSettings:
             require(0 < value < math.inf, f"local.{name} is {value}; it must be a number above 0.")
         require(0 <= self.weight_decay < math.inf, f"local.weight_decay is {self.weight_decay}; it must be 0 or more.")
 
+    def epoch_size(self, samples: int) -> int:
+        return samples - samples % self.batch_size if self.drop_last and samples > self.batch_size else samples
+
     def steps(self, samples: int) -> int:
-        return self.epochs * math.ceil(samples / self.batch_size)
+        return self.epochs * math.ceil(self.epoch_size(samples) / self.batch_size)
 
     def rate(self, round_number: int, rounds: int) -> float:
         if self.schedule == "constant":
@@ -82,7 +87,7 @@ class LocalTrainer:
         return None
 
     @torch.no_grad()
-    def train(self, client: int, start: ModelState, samples: tuple[Tensor, Tensor], rate: float, seed: int) -> Update:
+    def train(self, start: ModelState, samples: tuple[Tensor, Tensor], rate: float, seed: int) -> Update:
         self.model.train()
         x, y = samples
         rng, rates = torch.Generator(x.device).manual_seed(seed), self._rates(rate, x)
@@ -92,14 +97,15 @@ class LocalTrainer:
             for batch in self._batches(x, y, rng):
                 full = len(batch.y) == self.settings.batch_size
                 carry = (self.compiled if self.compiled and full else self.eager)(carry, batch, rates)
-        losses = dict(zip(self.model.loss_names, (carry.loss_sums / len(y)).tolist(), strict=True))
-        return Update(client, carry.state.to("cpu"), len(y), self.settings.steps(len(y)), losses)
+        losses = (carry.loss_sums / self.settings.epoch_size(len(y))).tolist()
+        return Update(carry.state.to("cpu"), len(y), dict(zip(self.model.loss_names, losses, strict=True)))
 
     def _batches(self, x: Tensor, y: Tensor, rng: torch.Generator) -> Iterator[Batch]:
         """One shuffled epoch. A short last batch is padded under its mask where that lets it take the compiled step."""
         size = self.settings.batch_size
         padding = -len(y) % size if self.compiled and self.model.ignores_padding else 0
-        for rows in torch.randperm(len(y), generator=rng, device=x.device).split(size * _BATCHES_AT_ONCE):
+        order = torch.randperm(len(y), generator=rng, device=x.device)[: self.settings.epoch_size(len(y))]
+        for rows in order.split(size * _BATCHES_AT_ONCE):
             noise = x.new_empty(len(rows), self.model.noise_width).uniform_(generator=rng)
             parts = [x.index_select(0, rows), y[rows], x.new_ones(len(rows)), noise]
             if padding and len(rows) % size:

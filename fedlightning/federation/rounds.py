@@ -76,7 +76,7 @@ class Federation:
     ) -> Update:
         seed = torch_seed(self.seed, Purpose.LOCAL_TRAINING, number, client)
         rate = self.local.rate(number, self.plan.rounds)
-        return trainer.train(client, progress.current, data.get(client, Split.TRAIN), rate, seed)
+        return trainer.train(progress.current, data.get(client, Split.TRAIN), rate, seed)
 
     def _aggregate(self, progress: Progress, updates: dict[str, Update]) -> dict[str, dict[str, float]]:
         if not updates:

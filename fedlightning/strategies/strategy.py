@@ -21,12 +21,10 @@ class ModelState(NamedTuple):
 
 
 class Update(NamedTuple):
-    """What a client sends after training: its model, its sample and step counts, and its last epoch's mean losses."""
+    """What a client sends after training: its model, its sample count, and its last epoch's mean losses."""
 
-    client: int
     state: ModelState
     samples: int
-    steps: int
     losses: dict[str, float]
 
     @property

@@ -10,9 +10,10 @@ import numpy as np
 
 from fedlightning.dataset import Dataset, Feature
 from fedlightning.errors import UserError
+from fedlightning.moments import signed_log
 from fedlightning.tables.cells import number_name, read_number
 from fedlightning.tables.names import find_columns
-from fedlightning.tables.summary import MISSING_CATEGORY, NumberSummary, count_categories, signed_log
+from fedlightning.tables.summary import MISSING_CATEGORY, NumberSummary, count_categories
 
 BOUND = 10.0
 MAX_WIDTH = 4_096
@@ -59,13 +60,13 @@ class _NumberRule:
 
     @classmethod
     def fit(cls, name: str, summary: NumberSummary) -> "_NumberRule":
-        deviation = math.sqrt(summary.squares / max(summary.finite, 1))
+        deviation = float(summary.moments.deviation)
         quantiles = summary.quantiles
         return cls(
             name,
             varies=deviation > 0 or summary.infinite > 0,
-            flags_missing=summary.missing > 0 and summary.finite + summary.infinite > 0,
-            mean=summary.mean,
+            flags_missing=summary.missing > 0 and int(summary.moments.count) + summary.infinite > 0,
+            mean=float(summary.moments.mean),
             scale=deviation or 1.0,
             knots=quantiles.values.tolist() if quantiles else [],
             ranks=quantiles.mid_ranks().tolist() if quantiles else [],

@@ -3,56 +3,38 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
+from fedlightning.moments import Moments, signed_log
 from fedlightning.tables.quantiles import Quantiles
 
 MISSING_CATEGORY = ""
 
 
-def signed_log(numbers: np.ndarray) -> np.ndarray:
-    return np.copysign(np.log1p(np.abs(numbers)), numbers)
-
-
 @dataclass(frozen=True)
 class NumberSummary:
-    """A column of numbers. All but the counts of missing and infinite cells are of the finite values' signed logs.
-
-    Attributes:
-        squares: the sum of squared distances from `mean`.
-        quantiles: only where rank scaling needs them.
-    """
+    """A column of numbers. `moments` and, where rank scaling needs them, `quantiles` are of the finite signed logs."""
 
     missing: int
     infinite: int
-    finite: int
-    mean: float
-    squares: float
+    moments: Moments
     quantiles: Quantiles | None
 
     @classmethod
     def of(cls, numbers: np.ndarray, ranked: bool) -> "NumberSummary":
-        logs = signed_log(numbers[np.isfinite(numbers)])
-        missing = int(np.count_nonzero(np.isnan(numbers)))
-        # Measuring from the first value makes a constant column's mean exact, and its squares zero.
-        mean = float(logs[0] + (logs - logs[0]).sum() / len(logs)) if len(logs) else 0.0
-        squares = float(np.square(logs - mean).sum())
-        quantiles = Quantiles.of(logs) if ranked else None
-        return cls(missing, len(numbers) - len(logs) - missing, len(logs), mean, squares, quantiles)
+        logs, finite = signed_log(numbers), np.isfinite(numbers)
+        missing, infinite = int(np.isnan(numbers).sum()), int(np.isinf(numbers).sum())
+        return cls(missing, infinite, Moments.of(logs, finite), Quantiles.of(logs[finite]) if ranked else None)
 
     @classmethod
     def merge(cls, parts: Sequence["NumberSummary"]) -> "NumberSummary":
-        counts, means = np.array([part.finite for part in parts]), np.array([part.mean for part in parts])
-        first = means[counts.argmax()]
-        mean = float(first + (counts * (means - first)).sum() / max(counts.sum(), 1))
         quantiles = [part.quantiles for part in parts if part.quantiles]
         return cls(
             missing=sum(part.missing for part in parts),
             infinite=sum(part.infinite for part in parts),
-            finite=int(counts.sum()),
-            mean=mean,
-            squares=sum(part.squares for part in parts) + float((counts * np.square(means - mean)).sum()),
+            moments=reduce(Moments.merge, (part.moments for part in parts)),
             quantiles=Quantiles.merge(quantiles) if quantiles else None,
         )
 

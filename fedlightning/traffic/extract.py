@@ -8,10 +8,11 @@ import numpy as np
 
 from fedlightning.cache import cached_dataset
 from fedlightning.dataset import BENIGN, Dataset, Names, Split
+from fedlightning.display import printable
 from fedlightning.errors import UserError
 from fedlightning.traffic.features import FEATURES
 from fedlightning.traffic.packets import SECOND_NS, Skip
-from fedlightning.traffic.reader import CaptureReader, in_time_order, printable
+from fedlightning.traffic.reader import CaptureReader, in_time_order
 from fedlightning.traffic.rules import IGNORE, Rule, first_match
 from fedlightning.traffic.sampling import Sampler
 from fedlightning.traffic.windows import IGNORED, FlowTable

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedlightning.dataset import Feature
-from fedlightning.traffic.packets import TCP
+from fedlightning.traffic.packets import ICMP, ICMPV6, TCP
 from fedlightning.traffic.windows import Windows
 
 MILLISECOND_NS = 1_000_000
@@ -48,6 +48,19 @@ def window_features(windows: Windows, window_packets: int) -> np.ndarray:
     x = np.zeros((len(windows.rows), window_packets, len(FEATURES)), np.float32)
     x[row, position] = np.array(columns, np.float32).T
     return x
+
+
+def carried_fields(x: np.ndarray) -> np.ndarray:
+    """Which of the features [..., features] a packet has: a UDP packet's TCP window is not 0, but absent."""
+    field = {feature.name: x[..., index] for index, feature in enumerate(FEATURES)}
+    headers = {
+        "tcp": field["tcp_header_length"] > 0,
+        "udp": field["udp_length"] > 0,
+        "icmp": np.isin(field["protocol"], (ICMP, ICMPV6)) & (field["fragment_offset"] == 0),
+        "modbus": field["modbus_length"] > 0,
+    }
+    always = np.ones(x.shape[:-1], bool)
+    return np.stack([headers.get(name.partition("_")[0], always) for name in field], -1)
 
 
 def _relative_tcp_numbers(packets: np.ndarray, row: np.ndarray) -> np.ndarray:

@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from fedlightning.display import printable
 from fedlightning.errors import UserError
 from fedlightning.traffic.compiled import mix
 from fedlightning.traffic.links import LINK_NAMES
 from fedlightning.traffic.packets import NO_PORT, PACKET, SECOND_NS, Skip, address_text, protocol_name
-from fedlightning.traffic.reader import CaptureReader, account, count_values, first_time_ns, in_time_order, printable
+from fedlightning.traffic.reader import CaptureReader, account, count_values, first_time_ns, in_time_order
 from fedlightning.traffic.rules import EPOCH
 
 JSON_FORMAT = 1

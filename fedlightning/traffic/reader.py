@@ -10,6 +10,7 @@ from typing import IO
 
 import numpy as np
 
+from fedlightning.display import printable
 from fedlightning.errors import UserError
 from fedlightning.traffic.compression import BrokenStream, plain_chunks
 from fedlightning.traffic.containers import NotACapture, read_frames
@@ -129,11 +130,6 @@ def first_time_ns(path: Path) -> int | None:
         for _, frames in read_frames(plain_chunks(stream)):
             return int(frames[0]["time_ns"])
     return None
-
-
-def printable(name: object) -> str:
-    """A file's name with its control characters escaped, so that it cannot drive a terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(name))
 
 
 def _natural_key(text: str) -> list[str | int]:

@@ -9,30 +9,13 @@ import numpy as np
 
 from fedlightning.dataset import Dataset
 from fedlightning.errors import require
-
-
-@dataclass(frozen=True)
-class Moments:
-    """What a client discloses for scaling: its packet count, and each feature's mean and sum of squared deviations."""
-
-    count: int
-    mean: np.ndarray
-    squares: np.ndarray
-
-    @classmethod
-    def of(cls, values: np.ndarray) -> "Moments":
-        mean = values.mean(0, dtype=np.float64)
-        return cls(len(values), mean, np.square(values - mean).sum(0))
-
-    def merge(self, other: "Moments") -> "Moments":
-        count, gap = self.count + other.count, other.mean - self.mean
-        squares = self.squares + other.squares + gap**2 * self.count * other.count / count
-        return Moments(count, self.mean + gap * other.count / count, squares)
+from fedlightning.moments import Moments, signed_log
+from fedlightning.traffic.features import FEATURES, carried_fields
 
 
 @dataclass(frozen=True)
 class WindowScaler:
-    """Turns raw windows into model inputs. Padding stays zero, and a feature that never varied is only centred."""
+    """Turns raw windows into model inputs. Padding and absent fields are zero; what never varied is only centred."""
 
     packets: int
     columns: list[str]
@@ -41,15 +24,13 @@ class WindowScaler:
 
     @classmethod
     def fit(cls, clients: Iterable[Dataset]) -> "WindowScaler":
-        """Merge the moments of each client's real training packets."""
+        """Merge the moments of each client's training windows, given whole or in parts."""
         summaries = []
         for windows in clients:
-            if windows.length.any():
-                summaries.append(Moments.of(_logged(windows)[_real(windows)]))
-        require(bool(summaries), "The training windows hold no packets. Check the files under data.path.")
+            as_packets = -1, len(windows.features)
+            summaries.append(Moments.of(_logged(windows).reshape(as_packets), _present(windows).reshape(as_packets)))
         merged = reduce(Moments.merge, summaries)
-        deviation = np.sqrt(merged.squares / merged.count)
-        deviation[deviation <= 1e-7 * np.abs(merged.mean)] = 1.0
+        deviation = np.where(merged.deviation > 0, merged.deviation, 1.0)
         columns = [feature.name for feature in windows.features]
         return cls(windows.x.shape[1], columns, merged.mean.tolist(), deviation.tolist())
 
@@ -68,7 +49,7 @@ class WindowScaler:
         x = _logged(windows)
         x -= np.array(self.mean, np.float32)
         x /= np.array(self.deviation, np.float32)
-        x[~_real(windows)] = 0
+        x[~_present(windows)] = 0
         return x
 
     def state(self) -> dict[str, Any]:
@@ -82,8 +63,13 @@ class WindowScaler:
 def _logged(windows: Dataset) -> np.ndarray:
     x = np.array(windows.x, np.float32)
     logged = np.array([feature.kind == "log" for feature in windows.features])
-    return np.where(logged, np.copysign(np.log1p(np.abs(x)), x), x)
+    return np.where(logged, signed_log(x), x)
 
 
-def _real(windows: Dataset) -> np.ndarray:
-    return np.arange(windows.x.shape[1]) < windows.length[:, None]
+def _present(windows: Dataset) -> np.ndarray:
+    """False for padding, and for the fields of a header that a packet lacks.
+
+    Counted as zeros, absent fields would set each protocol so far from the others that sizes within one hardly differ.
+    """
+    real = (np.arange(windows.x.shape[1]) < windows.length[:, None])[..., None]
+    return real & carried_fields(windows.x) if windows.features == FEATURES else np.broadcast_to(real, windows.x.shape)

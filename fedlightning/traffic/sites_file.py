@@ -11,10 +11,10 @@ from pathlib import Path
 import yaml
 
 from fedlightning.dataset import BENIGN
+from fedlightning.display import printable
 from fedlightning.errors import UserError
 from fedlightning.traffic.extract import Capture
 from fedlightning.traffic.packets import PROTOCOLS
-from fedlightning.traffic.reader import printable
 from fedlightning.traffic.rules import IGNORE, Network, Rule
 
 MAX_PROTOCOL, MAX_PORT = 255, 65_535
