@@ -106,5 +106,5 @@ def digest_of(dataset: Dataset, hashes: np.ndarray) -> str:
     """Changes with any sample, its label, its client, its flow or its split."""
     digest = hashlib.sha256(repr((dataset.features, dataset.label.names, dataset.client.names)).encode())
     for array in (hashes, dataset.label.codes, dataset.client.codes, pd.factorize(dataset.group)[0], dataset.split):
-        digest.update(array.astype(np.int64))
+        digest.update(array.astype(np.int64).data)
     return digest.hexdigest()

@@ -44,6 +44,8 @@ class Pool:
 class ClientShard(LightningDataModule):
     """One client's rows of the pool, by split. They are encoded when asked for, so an idle client costs no memory."""
 
+    name: str
+
     def __init__(self, name: str, pool: Pool, rows: dict[Split, np.ndarray], batch_size: int) -> None:
         super().__init__()
         self.name, self.pool, self.rows, self.batch_size = name, pool, rows, batch_size

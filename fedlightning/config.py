@@ -152,7 +152,7 @@ def _lasting(resolved: dict[str, Any]) -> dict[str, Any]:
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         name = prefix if key in ("init_args", "class_path") else f"{prefix}.{key}".lstrip(".")
         flat |= _flatten(value, name) if isinstance(value, dict) else {name: value}

@@ -129,4 +129,5 @@ def pack_progress(progress: Progress) -> dict[str, Any]:
 
 
 def unpack_progress(packed: dict[str, Any]) -> Progress:
-    return Progress(**packed | {name: ModelState(**packed[name]) for name in _STATES})
+    states: dict[str, Any] = {name: ModelState(**packed[name]) for name in _STATES}
+    return Progress(**packed | states)

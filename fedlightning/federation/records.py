@@ -10,6 +10,7 @@ from fedlightning.federation.evaluation import Evaluation
 from fedlightning.strategies import ModelState, Update
 
 BestBy = Literal["client_balanced_accuracy", "accuracy", "f1"]
+_PHASES = ("prepare", "compile", "train", "evaluate")
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,6 @@ class Progress:
         start = perf_counter()
         yield
         self.seconds[phase] += perf_counter() - start
-
-
-_PHASES = ("prepare", "compile", "train", "evaluate")
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class Scorer(nn.Module):
 
         confusion = found["confusion"]
         samples = sum(map(sum, confusion))
-        per_class = {}
+        per_class: dict[str, Scores] = {}
         for index, name in enumerate(self.classes):
             support, predicted = sum(confusion[index]), sum(row[index] for row in confusion)
             defined = (predicted > 0, support > 0, support + predicted > 0, 0 < support < samples)
