@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from fedlightning.checkpoint import pack_progress, save_checkpoint
 from fedlightning.federation.records import Callback, Plan, Progress, RoundReport
 from fedlightning.models import Classifier
-from fedlightning.runs import RunFolder, pack_progress, save_checkpoint
+from fedlightning.runs import RunFolder
 
 
 class Checkpoints(Callback):

@@ -5,6 +5,8 @@ import pandas as pd
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
+from fedlightning.display import shortened
+
 _NAME_LENGTH = 28
 _CELLS_WITH_TEXT = 700
 
@@ -36,4 +38,4 @@ def heat_map(matrix: pd.DataFrame, title: str) -> np.ndarray:
 
 
 def _short(names: pd.Index) -> list[str]:
-    return [name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 1] + "…" for name in names]
+    return [shortened(name, _NAME_LENGTH) for name in names]

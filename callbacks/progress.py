@@ -20,13 +20,12 @@ class ProgressLines(Callback):
         self.validation = "simulated validation" if simulated else "validation"
 
     def on_fit_start(self, plan: Plan, progress: Progress) -> None:
-        self.plan, self.started, self.first_steps = plan, perf_counter(), progress.steps
-        self.bar = tqdm(
-            total=sum(plan.steps), initial=progress.steps, unit="step", file=sys.stderr, disable=None, leave=False
-        )
+        self.plan, self.started, self.first_round = plan, perf_counter(), progress.round
+        done = sum(plan.steps[: progress.round])
+        self.bar = tqdm(total=sum(plan.steps), initial=done, unit="step", file=sys.stderr, disable=None, leave=False)
 
     def on_round_end(self, progress: Progress, report: RoundReport) -> None:
-        scores, done = report.validation.pooled, progress.steps - self.first_steps
+        scores, done = report.validation.pooled, sum(self.plan.steps[self.first_round : progress.round])
         parts = [
             f"round {progress.round:>{len(str(self.plan.rounds))}}/{self.plan.rounds}",
             f"loss {number(report.losses.get('cross_entropy')):>6}",
@@ -34,13 +33,13 @@ class ProgressLines(Callback):
             "best" if progress.best_round == progress.round > 0 else "    ",
         ]
         if done and progress.round < self.plan.rounds:
-            left_seconds = (perf_counter() - self.started) / done * (sum(self.plan.steps) - progress.steps)
+            left_seconds = (perf_counter() - self.started) / done * sum(self.plan.steps[progress.round :])
             parts.append(f"{tqdm.format_interval(left_seconds)} left")
         self.bar.clear()
         log.info("  ".join(parts).rstrip())
         for name in report.left_out:
             log.warning("Round %d leaves out the update of %r, which is not finite.", progress.round, name)
-        self.bar.update(progress.steps - self.bar.n)
+        self.bar.update(sum(self.plan.steps[: progress.round]) - self.bar.n)
         self.bar.refresh()
 
     def on_fit_end(self, metrics: dict[str, Any]) -> None:

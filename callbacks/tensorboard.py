@@ -17,15 +17,15 @@ _CLIENTS_SHOWN = 64  # with curves or a row of the picture each; metrics.json ha
 class TensorBoard(Callback):
     """The step is the round. With simulated data, every tag starts with `simulated-`.
 
-    `matrices` are drawn once, by title; `label_counts` is clients × labels.
+    `label_counts` is clients × labels. It and `matrices`, by title, are drawn once; with None, nothing is drawn.
     """
 
     def __init__(
-        self, folder: Path, simulated: bool, label_counts: pd.DataFrame, matrices: Mapping[str, pd.DataFrame]
+        self, folder: Path, simulated: bool, label_counts: pd.DataFrame, matrices: Mapping[str, pd.DataFrame] | None
     ) -> None:
         self.folder, self.simulated = folder, simulated
         self.label_counts = label_counts.head(_CLIENTS_SHOWN)
-        self.matrices = {"samples by client and class": self.label_counts, **matrices}
+        self.matrices = {} if matrices is None else {"samples by client and class": self.label_counts, **matrices}
 
     def on_fit_start(self, plan: Plan, progress: Progress) -> None:
         # `purge_step` hides what a killed run logged after its last checkpoint.
@@ -50,7 +50,7 @@ class TensorBoard(Callback):
     def on_fit_end(self, metrics: dict[str, Any]) -> None:
         scores, last_round = metrics["test"], metrics["rounds"]
         self._add("test", scores, last_round)
-        if scores["samples"]:
+        if scores["samples"] and self.matrices:
             classes = list(scores["classes"])
             confusion = pd.DataFrame(scores["confusion"], classes, classes)
             self._draw("test", "confusion matrix", confusion.rename_axis(index="true", columns="predicted"), last_round)

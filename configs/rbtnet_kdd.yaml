@@ -1,3 +1,5 @@
+# FL-RBTNet with the paper's settings (section 4.3) on KDD Cup 99. The clients are IID, as the paper's random split is.
+# --data.path names kddcup.data_10_percent.gz. Duplicate training rows are left out, to save time.
 name: rbtnet_kdd
 data:
   class_path: Table

@@ -1,3 +1,5 @@
+# FL-RBTNet with the paper's settings (section 4.3) on SCADA2014. The clients are IID, as the paper's random split is.
+# --data.path names the gas pipeline's ARFF file of the 2014 release.
 name: rbtnet_scada
 data:
   class_path: Table

@@ -1,3 +1,6 @@
+# FL-RBTNet with the paper's settings (section 4.3) on ToN-IoT. The clients are IID, as the paper's random split is.
+# --data.path names train_test_network.csv. Ports stay, and addresses do not.
+# The paper has nine of the ten classes, and does not say which; leaving out mitm is a guess.
 name: rbtnet_toniot
 data:
   class_path: Table

@@ -11,11 +11,13 @@ import pandas as pd
 from fedlightning.dataset import BENIGN, WINDOW_CLASSES, Dataset, Names, Split
 from fedlightning.errors import require
 
+from .controls import Control
 from .partitioners import Partitioner
 from .shard import ClientShard, Encoder, Pool, in_parts
 from .splits import SplitSettings, draw_split, sample_hashes, thin_training
 
 _SPLITS = (Split.TRAIN, Split.VALIDATION, Split.TEST, Split.GLOBAL_TEST)
+_NO_CONTROL = Control()
 
 
 @dataclass(frozen=True)
@@ -27,15 +29,24 @@ class Clients:
     digest: str  # of the samples as the source gave them
 
     @classmethod
-    def deal(cls, dataset: Dataset, settings: SplitSettings, partitioner: Partitioner | None, seed: int) -> "Clients":
+    def deal(
+        cls,
+        dataset: Dataset,
+        settings: SplitSettings,
+        partitioner: Partitioner | None,
+        seed: int,
+        control: Control = _NO_CONTROL,
+    ) -> "Clients":
         """Split, then partition: the test samples are the same whichever way the clients are cut."""
         require(len(dataset) > 0, "The data hold no samples. Check data.path.")
         split, hashes = draw_split(dataset, settings, seed), sample_hashes(dataset)
-        notes = thin_training(dataset, split, hashes, settings, seed)
-        require(bool((split == Split.TRAIN).any()), "The data hold no training samples. Check data.path.")
         client = _assign(dataset, partitioner, seed)
+        control.hold_out(dataset, client, split)
+        notes = thin_training(dataset, split, hashes, settings, seed)
+        client = control.regroup(client, split)
+        require(bool((split == Split.TRAIN).any()), "The data hold no training samples. Check data.path.")
         idle = np.setdiff1d(client.codes[split != Split.GLOBAL_TEST], client.codes[split == Split.TRAIN])
-        if len(idle):
+        if len(idle) and control == _NO_CONTROL:
             notes.append(f"{len(idle):,} client(s) have no training samples, such as {client.names[idle[0]]!r}.")
         dealt = replace(dataset, split=split, client=client, warnings=(*dataset.warnings, *notes))
         return cls(dealt, hashes, digest_of(dataset, hashes))
@@ -49,13 +60,18 @@ class Clients:
     def classes(self) -> tuple[str, ...]:
         return WINDOW_CLASSES if self.dataset.windows else self.dataset.label.names
 
+    @property
+    def test_split(self) -> Split:
+        """Where no global test set is set aside, the clients' test samples together are it."""
+        return Split.GLOBAL_TEST if (self.dataset.split == Split.GLOBAL_TEST).any() else Split.TEST
+
     def training_sets(self) -> Iterator[Dataset]:
         """Each client's training samples as read, a large client's in parts, for the summaries that it discloses."""
         return (self.dataset[part] for rows in self._rows for part in in_parts(rows[Split.TRAIN]))
 
     def shards(self, encoder: Encoder, classes: Sequence[str], batch_size: int) -> list[ClientShard]:
         copied = pd.Series(self.hashes).isin(self.hashes[self.dataset.split == Split.TRAIN]).to_numpy()
-        pool = Pool(self.dataset, encoder, self._targets(classes), copied)
+        pool = Pool(self.dataset, encoder, self.targets(classes), copied)
         names = self.dataset.client.names
         return [ClientShard(name, pool, rows, batch_size) for name, rows in zip(names, self._rows, strict=True)]
 
@@ -77,7 +93,8 @@ class Clients:
         found = pd.DataFrame({"client": data.client.codes, "split": data.split}).groupby(["client", "split"]).indices
         return [{s: np.asarray(found.get((c, s), none)) for s in _SPLITS} for c in range(len(data.client.names))]
 
-    def _targets(self, classes: Sequence[str]) -> np.ndarray:
+    def targets(self, classes: Sequence[str]) -> np.ndarray:
+        """Each sample's index among a model's classes."""
         label = self.dataset.label
         if self.dataset.windows:
             return np.array([name != BENIGN for name in label.names], np.int64)[label.codes]

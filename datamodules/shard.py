@@ -10,7 +10,7 @@ from lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from fedlightning.dataset import Dataset, Split
+from fedlightning.dataset import Dataset, Names, Split
 
 _ROWS_AT_ONCE = 16_384
 
@@ -66,6 +66,9 @@ class ClientShard(LightningDataModule):
 
     def copied(self, split: Split) -> Tensor:
         return torch.from_numpy(self.pool.copied[self.rows[split]])
+
+    def labels(self, split: Split) -> Names:
+        return self.pool.dataset.label[self.rows[split]]
 
     def train_dataloader(self) -> DataLoader:
         return self._loader(Split.TRAIN)

@@ -8,8 +8,9 @@ from typing import Any
 if not (Path(__file__).parent / "datamodules").is_dir():
     __path__.append(str(Path(__file__).parents[1]))
 
-_HOMES = {"fit": "commands", "prepare": "commands", "test": "commands", "inspect": "traffic.inspection"}
-__all__ = ["fit", "inspect", "prepare", "test"]
+_HOMES = dict.fromkeys(("fit", "prepare", "test"), "commands")
+_HOMES |= {"inspect": "traffic.inspection", "report": "reports", "sweep": "studies.sweep"}
+__all__ = ["fit", "inspect", "prepare", "report", "sweep", "test"]
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ log = logging.getLogger("fedlightning")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. Results go to stdout, notes to stderr, and a user's mistake gives exit status 2."""
+    """Run a command. Results go to stdout, notes to stderr, a user's mistake gives status 2, and a failed run 1."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Printable())
     log.addHandler(handler)
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         log.removeHandler(handler)
-    return 0
+    return getattr(arguments, "status", 0)
 
 
 def _fit(arguments: argparse.Namespace, flags: list[str]) -> str:
@@ -68,6 +68,26 @@ def _test(arguments: argparse.Namespace, flags: list[str]) -> str:
     return json.dumps(metrics, indent=2) if arguments.json else display.scores_table(metrics)
 
 
+def _sweep(arguments: argparse.Namespace, flags: list[str]) -> str:
+    from fedlightning.reports.formats import as_text
+    from fedlightning.reports.tables import global_table
+    from fedlightning.studies.sweep import sweep
+
+    options = {name: getattr(arguments, name) for name in ("out", "base", "seeds", "allow_import")}
+    results = sweep(arguments.config, flags, **options)
+    for name, reason in results.missing.items():
+        log.error("%s failed: %s", name, reason)
+        arguments.status = 1
+    return as_text(global_table(results))
+
+
+def _report(arguments: argparse.Namespace, flags: list[str]) -> str:
+    from fedlightning.reports import report
+
+    require(not flags, f"report does not know {' '.join(flags)}. See report --help.")
+    return str(report(arguments.folder, arguments.target))
+
+
 def _inspect(arguments: argparse.Namespace, flags: list[str]) -> str:
     from fedlightning.traffic.inspection import inspect, render_json, render_text
 
@@ -93,6 +113,8 @@ def _parser() -> argparse.ArgumentParser:
     fit = add(_fit, "fit", "prepare the data, train a model across the clients, and test it", add_help=False)
     prepare = add(_prepare, "prepare", "build the cache, and show each client's samples", add_help=False)
     test = add(_test, "test", "score a run's best model, on its own test data or on other data")
+    sweep = add(_sweep, "sweep", "run a study: methods, settings and seeds side by side, with a report")
+    report = add(_report, "report", "write the page, tables and plots of a run or a study")
     inspect = add(_inspect, "inspect", "show what packet captures hold")
 
     for command in (fit, prepare):
@@ -104,7 +126,14 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--resume", action="store_true", help="continue the run in --out, or the newest of this name")
     fit.add_argument("--print_config", action="store_true", help="print the resolved settings, and stop")
     test.add_argument("run", metavar="RUN", help="a run folder")
-    for command in (fit, prepare, test):
+    sweep.add_argument("--config", required=True, metavar="FILE", help="the study; any setting of fit is a flag too")
+    sweep.add_argument("--out", metavar="DIR", help="the study folder, in place of logs/STUDY/BASE")
+    sweep.add_argument("--base", metavar="FILE", help="the config that the methods change, in place of the study's")
+    sweep.add_argument("--seeds", type=int, metavar="N", help="how many seeds to run, in place of the study's number")
+    sweep.epilog = "--devices N does N runs at a time. Repeating the command does only the runs that are missing."
+    report.add_argument("folder", metavar="DIR", help="a run folder or a study folder")
+    report.add_argument("--target", type=float, metavar="ACCURACY", help="count the rounds to this validation accuracy")
+    for command in (fit, prepare, test, sweep):
         command.add_argument("--data.path", dest="data_path", metavar="PATH", help="where the data lie")
         command.add_argument(
             "--allow-import", action="append", default=[], metavar="PACKAGE", help="let the config name its classes"

@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from fedlightning import runs
+from fedlightning.checkpoint import load_checkpoint
 from fedlightning.config import Config, Overrides, changed_settings, dump_config, load_config, read_yaml
 from fedlightning.datamodules.clients import Clients, digest_of
 from fedlightning.datamodules.sources import Table
@@ -17,13 +18,14 @@ from fedlightning.errors import require
 from fedlightning.federation.evaluation import final_scores
 from fedlightning.federation.ranks import choose_devices, pinned_threads, single_rank
 from fedlightning.federation.shards import ResidentShards
-from fedlightning.job import Job, stored_encoder
+from fedlightning.job import Job, score_reference, stored_encoder
+from fedlightning.reports import report
 from fedlightning.tables.encoding import TableEncoder
 
 log = logging.getLogger(__name__)
 
 # A resumed run keeps its compile decision, and compares the data themselves, wherever they lie.
-_FREE_ON_RESUME = ("name", "devices", "accelerator", "compile", "data.path", "data.test_path")
+FREE_ON_RESUME = ("name", "devices", "accelerator", "compile", "data.path", "data.test_path")
 
 
 def prepare(config: str | Path, overrides: Overrides = (), *, allow_import: Sequence[str] = ()) -> Clients:
@@ -44,6 +46,7 @@ def fit(
     *,
     out: str | Path | None = None,
     resume: bool = False,
+    quiet: bool = False,
     allow_import: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Prepare, train and test. Gives what `metrics.json` holds.
@@ -53,6 +56,7 @@ def fit(
         overrides: Settings that win over the file's, such as `{"data.path": "sites.yaml", "rounds": 5}`.
         out: The run folder, in place of `logs/NAME/version_N`.
         resume: Continue the run in `out`, or the newest of this name.
+        quiet: Leave out the progress lines, the TensorBoard pictures and `report.html`.
         allow_import: Packages whose classes the file may name.
     """
     started = perf_counter()
@@ -62,18 +66,23 @@ def fit(
     if run.config.exists():
         _check_resumable(run, settings, resolved)
     choose_devices(settings.accelerator, settings.devices, useful=1)
-    job = Job.build(settings, _deal(settings, settings.data.load(settings.seed)), started)
+    clients = _deal(settings, settings.data.load(settings.seed))
+    job = None if settings.reference else Job.build(settings, clients, started)
     with runs.claim_folder(settings.name, out, resume) as run:
-        if run.checkpoint("last").exists():
+        if job and run.checkpoint("last").exists():
             job.restore(run)
         run.metrics.unlink(missing_ok=True)
         runs.write_whole(run.config, dump_config(resolved).encode())
         try:
-            job.launch(run)
+            if job:
+                job.launch(run, quiet)
+            else:
+                run.write_metrics(score_reference(settings, clients, started))
         except KeyboardInterrupt:
             log.warning("Stopped. To go on, repeat the command with: --resume --out %s", shlex.quote(str(run.path)))
             raise
-        log.info("The run is in %s", run.path)
+        if not quiet:
+            log.info("The run and its report.html are in %s", report(run.path).parent)
         return run.read_metrics()
 
 
@@ -87,10 +96,11 @@ def test(run: str | Path, overrides: Overrides = (), *, allow_import: Sequence[s
     """
     folder = runs.RunFolder(Path(run))
     require(folder.config.is_file(), f"{run} is not a run folder: it has no config.yaml. Give one that fit wrote.")
-    state_dict, facts = runs.load_checkpoint(folder.checkpoint("best"))
     settings, resolved = load_config(folder.config, overrides, allow_import)
+    require(not settings.reference, f"{run} is a run of a reference model, which is scored but not stored.")
+    state_dict, facts = load_checkpoint(folder.checkpoint("best"))
     changes = changed_settings(read_yaml(folder.config), resolved)
-    fixed = [change for key, change in changes.items() if not key.startswith(("data", *_FREE_ON_RESUME, "threads"))]
+    fixed = [change for key, change in changes.items() if not key.startswith(("data", *FREE_ON_RESUME, "threads"))]
     require(not fixed, f"test takes other data and devices, but no other settings: {'; '.join(fixed)}.")
     encoder = stored_encoder(facts)
 
@@ -112,7 +122,7 @@ def test(run: str | Path, overrides: Overrides = (), *, allow_import: Sequence[s
     if own:
         clients = _deal(settings, dataset)
     else:
-        _announce(dataset)
+        announce(dataset)
         log.info("These are not the run's own data, so all %s samples are scored.", f"{len(dataset):,}")
         clients = Clients.for_testing(dataset)
 
@@ -121,19 +131,19 @@ def test(run: str | Path, overrides: Overrides = (), *, allow_import: Sequence[s
     fabric = single_rank(choose_devices(settings.accelerator, 1, useful=1)[0])
     data = ResidentShards(clients.shards(encoder, model.classes, settings.local.batch_size), fabric.device)
     with pinned_threads(settings.threads):
-        scores = final_scores(fabric, model.to(fabric.device), data)
+        scores = final_scores(fabric, model.to(fabric.device), data, clients.test_split)
     if not own:
         del scores["test_without_copies"]  # the training samples are not at hand
     return {"format": runs.FORMAT, "simulated": dataset.simulated, "best_round": facts["round"], **scores}
 
 
 def _deal(settings: Config, dataset: Dataset) -> Clients:
-    clients = Clients.deal(dataset, settings.split, settings.partition, settings.seed)
-    _announce(clients.dataset)
+    clients = settings.deal(dataset)
+    announce(clients.dataset)
     return clients
 
 
-def _announce(dataset: Dataset) -> None:
+def announce(dataset: Dataset) -> None:
     if dataset.simulated:
         log.warning("The data are simulated. Scores on them say nothing about a real network.")
     for warning in dataset.warnings:
@@ -142,7 +152,7 @@ def _announce(dataset: Dataset) -> None:
 
 def _check_resumable(run: runs.RunFolder, settings: Config, resolved: dict[str, Any]) -> None:
     stored = read_yaml(run.config)
-    free = list(_FREE_ON_RESUME)
+    free = list(FREE_ON_RESUME)
     if settings.local.schedule == "constant" and settings.rounds > stored["rounds"]:
         free.append("rounds")  # the rounds so far would have been the same
     changes = [change for key, change in changed_settings(stored, resolved).items() if key not in free]

@@ -12,14 +12,17 @@ import jsonargparse
 import yaml
 
 from fedlightning.datamodules import sources  # noqa: F401 - a config can name an imported class without its module
+from fedlightning.datamodules.clients import Clients
+from fedlightning.datamodules.controls import Control
 from fedlightning.datamodules.partitioners import Partitioner
 from fedlightning.datamodules.splits import SplitSettings
-from fedlightning.dataset import Source
+from fedlightning.dataset import Dataset, Source
 from fedlightning.errors import UserError, require
 from fedlightning.federation.local import LocalSettings
 from fedlightning.federation.ranks import Accelerator
 from fedlightning.federation.records import BestBy
 from fedlightning.models import Classifier
+from fedlightning.models.references import ReferenceName
 from fedlightning.strategies import Strategy
 from fedlightning.tables.encoding import TableEncoding
 
@@ -35,17 +38,20 @@ class Config:
     Args:
         data: The source of samples. `--data.help NAME` lists a source's settings.
         model: The model. `--model.help NAME` lists its settings.
-        strategy: How the clients' updates combine: DynamicWeights, FedAvg or Uniform.
+        strategy: How the clients' updates combine: DynamicWeights, FedAvg, Uniform or FLAD.
         partition: How samples are dealt to clients. With null, the source's own clients stand.
         split: Which samples train, validate and test.
         encoding: How table rows become numbers.
         local: How a client trains.
+        control: Pool the clients, train one alone, or keep a client or an attack type unseen.
+        reference: Fit this scikit-learn model to the pooled training samples, in place of the federation.
         name: Runs go to logs/NAME/version_N.
         seed: Draws the sample, the split, the first weights, each round's clients and their batches.
         rounds: Rounds of training.
+        patience: End the run when this many rounds have not raised the score of `best_by`.
         participation: The share of the clients that trains in a round.
-        best_by: The validation score that picks the best round: the mean of the clients' balanced accuracies, or the
-            accuracy or F1 of their samples pooled.
+        best_by: The validation score that picks the best round: the mean of the clients' balanced accuracies or
+            F1, or the accuracy or F1 of their samples pooled.
         accelerator: With auto, GPUs if there are any.
         devices: GPUs or CPU processes. With auto, as many as there are and a round can use.
         threads: Threads in each process. Results on a CPU depend on this, and not on devices.
@@ -59,9 +65,12 @@ class Config:
     split: SplitSettings = field(default_factory=SplitSettings)
     encoding: TableEncoding = field(default_factory=TableEncoding)
     local: LocalSettings = field(default_factory=LocalSettings)
+    control: Control = field(default_factory=Control)
+    reference: ReferenceName | None = None
     name: str = "run"
     seed: int = 0
     rounds: int = 20
+    patience: int | None = None
     participation: float = 1.0
     best_by: BestBy = "client_balanced_accuracy"
     accelerator: Accelerator = "auto"
@@ -75,10 +84,16 @@ class Config:
         )
         require(self.seed >= 0, f"seed is {self.seed}; it must be 0 or more.")
         require(self.rounds >= 1, f"rounds is {self.rounds}; it must be 1 or more.")
+        require(
+            self.patience is None or self.patience >= 1, f"patience is {self.patience}; it must be 1 or more, or null."
+        )
         require(0 < self.participation <= 1, f"participation is {self.participation}; it must be above 0, up to 1.")
         for name, count in {"devices": self.devices, "threads": self.threads}.items():
             fits = count == "auto" or 1 <= int(count) <= _MAX_PROCESSES
             require(fits, f"{name} is {count}; it must lie between 1 and {_MAX_PROCESSES}.")
+
+    def deal(self, dataset: Dataset) -> Clients:
+        return Clients.deal(dataset, self.split, self.partition, self.seed, self.control)
 
 
 def load_config(
@@ -88,20 +103,39 @@ def load_config(
 
     `overrides` are flags, or values by dotted key. The file may name classes of the packages in `allow_import`.
     """
-    stored = read_yaml(Path(path))
-    _check_imports(stored, ["fedlightning", *allow_import], path)
-    if isinstance(overrides, Mapping):
-        overrides = [f"--{key}={_as_flag(value)}" for key, value in overrides.items()]
+    return resolve_config(read_yaml(Path(path)), overrides, allow_import, path)
+
+
+def resolve_config(
+    stored: dict[str, Any], overrides: Overrides, allow_import: Sequence[str], path: str | Path
+) -> tuple[Config, dict[str, Any]]:
+    """As `load_config`, from the values that `path` holds."""
+    check_imports(stored, allow_import, path)
+    # A class is chosen before its settings are, wherever its flag stands.
+    chooser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for component in _COMPONENTS:
+        chooser.add_argument(f"--{component}")
+    chosen, flags = chooser.parse_known_args(as_flags(overrides))
+    classes = {component: name for component, name in vars(chosen).items() if name is not None}
+    if classes.get("model", stored_model := flatten(stored).get("model")) != stored_model:
+        stored = {key: value for key, value in stored.items() if key != "model"}  # its sizes would not suit another
     parser = _parser()
     parser.add_argument("--stored", action="config")
     try:
-        values = parser.parse_args(["--stored", yaml.safe_dump(stored), *overrides])
+        values = parser.parse_args(["--stored", yaml.safe_dump(stored), *as_flags(classes), *flags])
         values.pop("stored")
-        resolved = values.clone().as_dict()
+        resolved = yaml.safe_load(dump_config(values.clone().as_dict()))  # as a stored config reads back
         objects = parser.instantiate(values)
     except jsonargparse.ArgumentError as error:
         raise UserError(f"In {path} or a flag: {error}") from error
     return Config(**vars(objects)), _lasting(resolved)
+
+
+def as_flags(overrides: Overrides) -> list[str]:
+    if not isinstance(overrides, Mapping):
+        return list(overrides)
+    texts = (value if isinstance(value, str | Path) else json.dumps(value, default=str) for value in overrides.values())
+    return [f"--{key}={text}" for key, text in zip(overrides, texts, strict=True)]
 
 
 def dump_config(resolved: dict[str, Any]) -> str:
@@ -130,7 +164,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
     """What differs between two resolved configs, in words, by dotted key."""
-    old, new = _flatten(before), _flatten(after)
+    old, new = flatten(before), flatten(after)
     return {key: f"{key} was {old[key]}, and is now {new[key]}" for key in old if key in new and old[key] != new[key]}
 
 
@@ -151,24 +185,21 @@ def _lasting(resolved: dict[str, Any]) -> dict[str, Any]:
     return resolved
 
 
-def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
         name = prefix if key in ("init_args", "class_path") else f"{prefix}.{key}".lstrip(".")
-        flat |= _flatten(value, name) if isinstance(value, dict) else {name: value}
+        flat |= flatten(value, name) if isinstance(value, dict) else {name: value}
     return flat
 
 
-def _as_flag(value: Any) -> str:
-    return str(value) if isinstance(value, str | Path) else json.dumps(value, default=str)
-
-
-def _check_imports(value: Any, packages: list[str], path: str | Path, key: str = "") -> None:
+def check_imports(value: Any, allow_import: Sequence[str], path: str | Path, key: str = "") -> None:
     """jsonargparse imports a class before it checks it, and importing runs code."""
     if isinstance(value, dict | list):
         for inner_key, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            _check_imports(inner, packages, path, f"{key}.{inner_key}".lstrip("."))
+            check_imports(inner, allow_import, path, f"{key}.{inner_key}".lstrip("."))
     elif isinstance(value, str) and (key in _COMPONENTS or "class_path" in key + value):
+        packages = ["fedlightning", *allow_import]
         named = re.fullmatch(r"[\w.]+", value)
         allowed = named and ("." not in value or any(value.startswith(f"{package}.") for package in packages))
         require(

@@ -12,6 +12,10 @@ def printable(text: object, allowed: str = "") -> str:
     return "".join(char if char.isprintable() or char in allowed else ascii(char)[1:-1] for char in str(text))
 
 
+def shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
 def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}"
 
@@ -36,9 +40,8 @@ def scores_table(metrics: dict[str, Any]) -> str:
     columns = _COLUMNS | ({"false_positive_rate": "false positives"} if "false_positive_rate" in test else {})
     body = [[name, scores["samples"], *(number(scores.get(key)) for key in columns)] for name, scores in rows]
     data = "simulated data" if metrics["simulated"] else "test data"
-    parts = [
-        f"The model of round {metrics['best_round']} on {data}:\n" + table([["", "samples", *columns.values()], *body])
-    ]
+    model = f"model of round {metrics['best_round']}" if metrics["best_round"] else "reference model"
+    parts = [f"The {model} on {data}:\n" + table([["", "samples", *columns.values()], *body])]
     if len(clients) > _CLIENTS_SHOWN:
         parts[0] += f"\nand {len(clients) - _CLIENTS_SHOWN:,} more clients"
     if "weighted" in test:

@@ -10,20 +10,25 @@ import numpy as np
 import pandas as pd
 import torch
 from lightning.fabric import Fabric
+from threadpoolctl import threadpool_limits
 
 from fedlightning import runs
+from fedlightning.audit import audit
 from fedlightning.callbacks import Checkpoints, ProgressLines, TensorBoard
+from fedlightning.checkpoint import load_checkpoint, unpack_progress
 from fedlightning.config import Config
 from fedlightning.datamodules.clients import Clients
+from fedlightning.datamodules.controls import Control
 from fedlightning.datamodules.shard import ClientShard, Encoder
 from fedlightning.dataset import Split
 from fedlightning.errors import require
 from fedlightning.federation.evaluation import final_scores
-from fedlightning.federation.ranks import choose_devices, launch, pinned_threads
-from fedlightning.federation.records import Progress
+from fedlightning.federation.ranks import choose_devices, launch, pinned_threads, single_rank
+from fedlightning.federation.records import Callback, Progress
 from fedlightning.federation.rounds import Federation, make_plan
 from fedlightning.federation.shards import ResidentShards
 from fedlightning.federation.step import read_state
+from fedlightning.models.references import Reference
 from fedlightning.seeds import Purpose, torch_seed
 from fedlightning.tables.encoding import TableEncoder
 from fedlightning.traffic.scaling import WindowScaler
@@ -35,7 +40,7 @@ _STEPS_WORTH_COMPILING = 2000
 
 @dataclass
 class Job:
-    """A run that is ready to train. `facts` go into its checkpoints."""
+    """A run that is ready to train. `facts` go into its checkpoints, and `about` into its metrics."""
 
     settings: Config
     clients: Clients
@@ -43,29 +48,25 @@ class Job:
     federation: Federation
     progress: Progress
     facts: dict[str, Any]
+    about: dict[str, Any]
 
     @classmethod
     def build(cls, settings: Config, clients: Clients, started: float) -> "Job":
         """Merge the clients' summaries into the shared encoder and the model's buffers, and plan the rounds."""
-        dataset, sets, seed = clients.dataset, clients.training_sets(), settings.seed
-        encoder: Encoder = WindowScaler.fit(sets) if dataset.windows else TableEncoder.fit(sets, settings.encoding)
-        shards = clients.shards(encoder, clients.classes, settings.local.batch_size)
-        trained = np.unique(shards[0].pool.y[dataset.split == Split.TRAIN])
-        require(
-            len(trained) > 1,
-            f"Every training sample is of the class {clients.classes[trained[0]]!r}, which leaves nothing to learn. "
-            "Give at least one client samples of another.",
-        )
+        dataset, seed = clients.dataset, settings.seed
+        encoder, shards = _encode(settings, clients)
         with torch.random.fork_rng(devices=[]), pinned_threads(settings.threads):
             torch.default_generator.manual_seed(torch_seed(seed, Purpose.INITIAL_WEIGHTS))
             model = settings.model(encoder.shape, clients.classes)
             summaries = (model.summarise(*part) for shard in shards for part in shard.parts(Split.TRAIN))
             model.absorb(reduce(torch.add, summaries))
 
-        plan = make_plan(shards, settings.strategy, settings.local, settings.rounds, settings.participation, seed)
+        plan = make_plan(
+            shards, settings.strategy, settings.local, settings.rounds, settings.participation, seed, settings.patience
+        )
         compiled = sum(plan.steps) >= _STEPS_WORTH_COMPILING if settings.compile == "auto" else settings.compile
         state = read_state(model)
-        progress = Progress(state, state, state, compiled)
+        progress, about = Progress(state, state, state, compiled), _about(settings, clients)
         progress.seconds["prepare"] = perf_counter() - started
         facts = {
             "windows": dataset.windows,
@@ -75,37 +76,39 @@ class Job:
             "data": clients.digest,
         }
         federation = Federation(model, settings.strategy, settings.local, plan, settings.best_by, seed)
-        return cls(settings, clients, shards, federation, progress, facts)
+        return cls(settings, clients, shards, federation, progress, facts, about)
 
     def restore(self, run: runs.RunFolder) -> None:
         """Go on from the run's last checkpoint."""
-        _, stored = runs.load_checkpoint(run.checkpoint("last"))
+        _, stored = load_checkpoint(run.checkpoint("last"))
         require(
             stored["data"] == self.facts["data"],
             f"Cannot resume {run.path}: the data have changed since it started. Restore them, or start a new run.",
         )
-        preparing, self.progress = self.progress.seconds["prepare"], runs.unpack_progress(stored["progress"])
+        preparing, self.progress = self.progress.seconds["prepare"], unpack_progress(stored["progress"])
         self.progress.seconds["prepare"] += preparing
         log.info("Resuming %s after round %d.", run.path, self.progress.round)
 
-    def launch(self, run: runs.RunFolder) -> None:
-        """Train and test on all ranks."""
+    def launch(self, run: runs.RunFolder, quiet: bool) -> None:
+        """Train and test on all ranks. A quiet run shows no progress, and draws no pictures."""
         model, plan, dataset = self.federation.model, self.federation.plan, self.clients.dataset
         kind, devices = choose_devices(self.settings.accelerator, self.settings.devices, max(map(len, plan.clients)))
         sizes = [size for shard in self.shards if (size := shard.size(Split.TRAIN))]
         log.info(
             f"Training {type(model).__name__} with {type(self.settings.strategy).__name__} on "
             f"{sum(sizes):,} samples of {len(sizes):,} clients: "
-            f"{sum(plan.steps):,} steps in {plan.rounds} rounds, on {devices} × {kind}."
+            f"up to {sum(plan.steps):,} steps in {plan.rounds} rounds, on {devices} × {kind}."
         )
         names = [feature.name for feature in dataset.features]
         matrices = {title: pd.DataFrame(matrix.numpy(), names, names) for title, matrix in model.heat_maps().items()}
-        callbacks = [
-            TensorBoard(run.path, dataset.simulated, self.clients.label_counts(), matrices),
+        callbacks: list[Callback] = [
+            TensorBoard(run.path, dataset.simulated, self.clients.label_counts(), None if quiet else matrices),
             Checkpoints(run, model, self.facts),
-            ProgressLines(dataset.simulated),  # last, so that a round on the screen is a round on the disk
         ]
-        rank = _Rank(self.federation, self.shards, self.progress, self.settings.threads, dataset.simulated, run, time())
+        if not quiet:  # last, so that a round on the screen is a round on the disk
+            callbacks.append(ProgressLines(dataset.simulated))
+        threads, split = self.settings.threads, self.clients.test_split
+        rank = _Rank(self.federation, self.shards, self.progress, threads, split, self.about, run, time())
         launch(rank, kind, devices, callbacks)
 
 
@@ -117,7 +120,8 @@ class _Rank:
     shards: list[ClientShard]
     progress: Progress
     threads: int
-    simulated: bool
+    test_split: Split
+    about: dict[str, Any]
     run: runs.RunFolder
     launched: float
 
@@ -127,11 +131,10 @@ class _Rank:
         with pinned_threads(self.threads):
             self.federation.run(fabric, data, progress)
             with progress.timing("evaluate"):
-                scores = final_scores(fabric, self.federation.model, data)
+                scores = final_scores(fabric, self.federation.model, data, self.test_split)
         if fabric.is_global_zero:
             metrics = {
-                "format": runs.FORMAT,
-                "simulated": self.simulated,
+                **self.about,
                 "rounds": progress.round,
                 "best_round": progress.best_round,
                 "steps": progress.steps,
@@ -142,6 +145,40 @@ class _Rank:
             }
             fabric.call("on_fit_end", metrics)
             self.run.write_metrics(metrics)
+
+
+def score_reference(settings: Config, clients: Clients, started: float) -> dict[str, Any]:
+    """The metrics of a run whose model is `settings.reference`. It has no rounds."""
+    assert settings.reference
+    shards, about = _encode(settings, clients)[1], _about(settings, clients)
+    x, y = map(torch.cat, zip(*(shard.tensors(Split.TRAIN) for shard in shards), strict=True))
+    log.info(f"Fitting the reference model {settings.reference!r} to {len(y):,} pooled samples.")
+    fabric, prepared = single_rank("cpu"), perf_counter()
+    with threadpool_limits(settings.threads):
+        model, trained = Reference(settings.reference, clients.classes, x, y, settings.seed), perf_counter()
+        scores = final_scores(fabric, model, ResidentShards(shards, fabric.device), clients.test_split)
+    ended = perf_counter()
+    seconds = {"prepare": prepared - started, "compile": 0.0, "train": trained - prepared, "evaluate": ended - trained}
+    no_rounds = {"rounds": 0, "best_round": None, "steps": 0, "compiled": False}
+    return about | no_rounds | {"seconds": seconds | {"total": ended - started}, **scores, "history": []}
+
+
+def _encode(settings: Config, clients: Clients) -> tuple[Encoder, list[ClientShard]]:
+    dataset, sets = clients.dataset, clients.training_sets()
+    encoder: Encoder = WindowScaler.fit(sets) if dataset.windows else TableEncoder.fit(sets, settings.encoding)
+    shards = clients.shards(encoder, clients.classes, settings.local.batch_size)
+    trained = np.unique(shards[0].pool.y[dataset.split == Split.TRAIN])
+    require(
+        len(trained) > 1 or settings.control != Control(),  # such a control shows what a client without attacks learns
+        f"Every training sample is of the class {clients.classes[trained[0]]!r}, which leaves nothing to learn. "
+        "Give at least one client samples of another.",
+    )
+    return encoder, shards
+
+
+def _about(settings: Config, clients: Clients) -> dict[str, Any]:
+    simulated = clients.dataset.simulated
+    return {"format": runs.FORMAT, "name": settings.name, "simulated": simulated, "audit": audit(clients)}
 
 
 def stored_encoder(facts: dict[str, Any]) -> Encoder:

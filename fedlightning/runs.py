@@ -1,27 +1,19 @@
-"""The run folder, and the formats of what it stores."""
+"""The run folder."""
 
-import io
 import json
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import lightning
-import torch
 from filelock import FileLock, Timeout
 
 from fedlightning.errors import UserError, require
-from fedlightning.federation.records import Progress
-from fedlightning.federation.step import state_dict_of
-from fedlightning.models import Classifier
-from fedlightning.strategies import ModelState
 
 FORMAT = 1
-_STATES = ("current", "previous", "best")
 
 
 @dataclass(frozen=True)
@@ -43,7 +35,17 @@ class RunFolder:
         write_whole(self.metrics, json.dumps(metrics, indent=2).encode())
 
     def read_metrics(self) -> dict[str, Any]:
-        return json.loads(self.metrics.read_bytes())
+        return read_stored(self.metrics)
+
+
+def read_stored(path: Path) -> dict[str, Any]:
+    """A JSON file that a run or a study stored."""
+    try:
+        stored = json.loads(path.read_bytes())
+        require(stored["format"] <= FORMAT, f"{path} has format {stored['format']}. Upgrade fedlightning to open it.")
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged, or was not written by fedlightning. Restore it from a copy.") from error
+    return stored
 
 
 def choose_folder(name: str, out: str | Path | None, resume: bool) -> RunFolder:
@@ -81,53 +83,17 @@ def claim_folder(name: str, out: str | Path | None, resume: bool) -> Iterator[Ru
         raise UserError(f"Another run is writing to {run.path}. Let it end, or give another --out.") from error
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """Replace the file in one move, so that a kill or a full disk leaves the old one as it was."""
+def write_whole(path: Path, content: bytes, durable: bool = True) -> None:
+    """Replace the file in one move, so that a kill, a full disk or, if `durable`, a power cut leaves it whole."""
     partial = path.with_suffix(".partial")
     try:
         path.parent.mkdir(exist_ok=True)
         with partial.open("wb") as file:
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
         partial.unlink(missing_ok=True)
-        raise UserError(f"Cannot write {path}: {error.strerror}. Mend that, then add --resume.") from error
-
-
-def save_checkpoint(path: Path, model: Classifier, state: ModelState, ours: dict[str, Any]) -> None:
-    """A Lightning checkpoint of tensors and plain values only; what is ours lies under the key `fedlightning`."""
-    checkpoint = {
-        "pytorch-lightning_version": lightning.__version__,
-        "state_dict": state_dict_of(model, state),
-        "hyper_parameters": dict(model.hparams),
-        "fedlightning": {"format": FORMAT, **ours},
-    }
-    content = io.BytesIO()
-    torch.save(checkpoint, content)
-    write_whole(path, content.getvalue())
-
-
-def load_checkpoint(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """The `state_dict`, and what is ours."""
-    require(path.is_file(), f"{path} does not exist. Give the folder of a run that has finished a round.")
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        state_dict, ours = checkpoint["state_dict"], checkpoint["fedlightning"]
-    except Exception as error:  # torch.load raises half a dozen types for a damaged file
-        raise UserError(
-            f"{path} is damaged, or is not a checkpoint of fedlightning. Restore it from a copy."
-        ) from error
-    require(ours["format"] <= FORMAT, f"{path} has format {ours['format']}. Upgrade fedlightning to open it.")
-    return state_dict, ours
-
-
-def pack_progress(progress: Progress) -> dict[str, Any]:
-    packed = {field.name: getattr(progress, field.name) for field in fields(progress)}
-    return packed | {name: packed[name]._asdict() for name in _STATES}
-
-
-def unpack_progress(packed: dict[str, Any]) -> Progress:
-    states: dict[str, Any] = {name: ModelState(**packed[name]) for name in _STATES}
-    return Progress(**packed | states)
+        raise UserError(f"Cannot write {path}: {error.strerror}. Mend that; what is stored stays whole.") from error

@@ -44,6 +44,11 @@ def test_a_flag_wins_wherever_it_stands(capsys):
     assert resolved["strategy"]["class_path"] == "FedAvg"
 
 
+def test_another_model_starts_from_its_own_defaults_wherever_its_flags_stand():
+    resolved = load_config(CONFIGS / "feddynst_flad.yaml", ["--model.keep=1", "--model", "FedDDoS"])[1]
+    assert resolved["model"]["init_args"] == {"keep": 1, "channels": 32, "hidden": 32}
+
+
 @pytest.mark.parametrize("config", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_shipped_config_loads_and_says_which_data_it_wants(config, capsys):
     assert load_config(config)[0].name == config.stem

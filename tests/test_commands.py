@@ -34,6 +34,7 @@ SMALL_RBTNET = {
     "model.blocks": 1,
     "model.hidden": 8,
     "model.width": 12,
+    "local.drop_last": False,
 }
 
 
@@ -235,6 +236,7 @@ def test_the_simulated_plant_is_called_simulated_everywhere(tmp_path, capsys):
     assert all("simulated" in text for text in capsys.readouterr())
     assert metrics_of(tmp_path)["simulated"] is True
     tags = events_of(tmp_path).Tags()
+    assert all("simulated" in path.read_text() for path in [tmp_path / "report.html", *tmp_path.glob("[tf]*s/*")])
     assert {tag.partition("-")[0] for tag in tags["scalars"] + tags["images"]} == {"simulated"}
 
 

@@ -7,11 +7,12 @@ import torch
 from lightning.fabric import Fabric
 from torch import Tensor
 
-from fedlightning.dataset import Split
+from fedlightning.dataset import WINDOW_CLASSES, Names, Split
 from fedlightning.federation.ranks import spread
 from fedlightning.federation.shards import ResidentShards
 from fedlightning.models import Classifier
-from fedlightning.models.metrics import Scorer, Scores
+from fedlightning.models.metrics import Scorer, Scores, curves
+from fedlightning.models.references import Reference
 
 _BATCH_SIZE = 512
 
@@ -33,7 +34,7 @@ class Evaluation(NamedTuple):
 
 
 @torch.no_grad()
-def predict(fabric: Fabric, model: Classifier, data: ResidentShards, split: Split) -> list[Predictions]:
+def predict(fabric: Fabric, model: Classifier | Reference, data: ResidentShards, split: Split) -> list[Predictions]:
     """Every client's predictions for one split, on every rank."""
     model.eval()
 
@@ -46,22 +47,29 @@ def predict(fabric: Fabric, model: Classifier, data: ResidentShards, split: Spli
     return list(spread(fabric, sizes, for_client).values())
 
 
-def evaluate(fabric: Fabric, model: Classifier, data: ResidentShards, split: Split) -> Evaluation:
-    predictions, scorer = predict(fabric, model, data, split), Scorer(model.classes)
+def evaluate(fabric: Fabric, scorer: Scorer, data: ResidentShards, predictions: list[Predictions]) -> Evaluation:
     tasks = [*predictions, Predictions.pool(predictions)]  # a mean of the clients' F1 is not the pooled F1
     sizes = {index: len(task.y) + 1 for index, task in enumerate(tasks)}
     *clients, pooled = spread(fabric, sizes, lambda index: scorer.score(*tasks[index])).values()
     return Evaluation(pooled, {shard.name: scores for shard, scores in zip(data.shards, clients, strict=True)})
 
 
-def final_scores(fabric: Fabric, model: Classifier, data: ResidentShards) -> Scores:
-    """Scores on the global test set and each client's own. Where none is set aside, the clients' together are it."""
-    split = Split.GLOBAL_TEST if any(shard.size(Split.GLOBAL_TEST) for shard in data.shards) else Split.TEST
-    by_client, scorer = evaluate(fabric, model, data, Split.TEST), Scorer(model.classes)
-    logits, y = Predictions.pool(predict(fabric, model, data, split))
+def final_scores(fabric: Fabric, model: Classifier | Reference, data: ResidentShards, split: Split) -> Scores:
+    """Scores on each client's test samples, and on `split`, which is the global test set."""
+    scorer, own = Scorer(model.classes), predict(fabric, model, data, Split.TEST)
+    by_client = evaluate(fabric, scorer, data, own).clients
+    logits, y = Predictions.pool(own if split == Split.TEST else predict(fabric, model, data, split))
     new = ~torch.cat([shard.copied(split) for shard in data.shards])
-    return {
+    scores = {
         "test": scorer.score(logits, y),
         "test_without_copies": scorer.score(logits[new], y[new]),
-        "clients": {s.name: by_client.clients[s.name] for s in data.shards if s.size(Split.TRAIN) + s.size(Split.TEST)},
+        "clients": {s.name: by_client[s.name] for s in data.shards if s.size(Split.TRAIN) + s.size(Split.TEST)},
+        "curves": curves(logits, y, model.classes),
     }
+    if model.classes == WINDOW_CLASSES:
+        labels, right = Names.concatenate([shard.labels(split) for shard in data.shards]), logits.argmax(1) == y
+        hits = {name: right.numpy()[labels.codes == code] for code, name in enumerate(labels.names)}
+        scores["labels"] = {
+            name: {"samples": len(h), "accuracy": float(h.mean())} for name, h in hits.items() if len(h)
+        }
+    return scores

@@ -34,6 +34,11 @@ def choose_devices(accelerator: Accelerator, wanted: int | Literal["auto"], usef
     return "cuda", min(gpus, useful) if wanted == "auto" else wanted
 
 
+def start_method() -> Literal["fork", "spawn"]:
+    """Forking saves each process seconds of imports, but is safe neither beside CUDA nor on macOS."""
+    return "fork" if sys.platform == "linux" and not torch.cuda.device_count() else "spawn"
+
+
 def single_rank(kind: str, callbacks: Sequence[object] = ()) -> Fabric:
     return Fabric(accelerator=kind, devices=1, callbacks=list(callbacks), plugins=[LightningEnvironment()])
 
@@ -43,10 +48,8 @@ def launch(function: Callable[[Fabric], None], kind: str, devices: int, callback
     if devices == 1:
         function(single_rank(kind, callbacks))
         return
-    # Forking saves each rank seconds of imports, but is safe neither beside CUDA nor on macOS.
-    start_method: Any = "fork" if sys.platform == "linux" and not torch.cuda.device_count() else "spawn"
     with tempfile.TemporaryDirectory(prefix="fedlightning-") as folder:
-        strategy = _SeparateModels(Path(folder, "store"), start_method)
+        strategy = _SeparateModels(Path(folder, "store"), start_method())
         others = set(multiprocessing.active_children())
         try:
             Fabric(accelerator=kind, strategy=strategy, devices=devices, callbacks=list(callbacks)).launch(function)

@@ -9,16 +9,18 @@ from typing import Any, Literal
 from fedlightning.federation.evaluation import Evaluation
 from fedlightning.strategies import ModelState, Update
 
-BestBy = Literal["client_balanced_accuracy", "accuracy", "f1"]
+BestBy = Literal["client_balanced_accuracy", "client_f1", "accuracy", "f1"]
 _PHASES = ("prepare", "compile", "train", "evaluate")
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The run's work. Both lists start at round 1."""
+    """The run's work; both lists start at round 1. A strategy that sets workloads may take fewer steps."""
 
     clients: list[list[int]]
     steps: list[int]
+    batch_size: int  # that the step is compiled for
+    patience: int | None = None  # the run ends this many rounds after its score last rose
 
     @property
     def rounds(self) -> int:
@@ -35,6 +37,7 @@ class Progress:
     compiled: bool
     round: int = 0
     best_round: int = 0
+    improved_round: int = 0  # the last to raise the score itself; a later one may be best by its loss
     best_standing: list[float] = field(default_factory=list)
     steps: int = 0
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_PHASES, 0.0))

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from fedlightning.dataset import Split
+from fedlightning.dataset import Names, Split
 
 BUDGET_BYTES = 2**30
 
@@ -24,6 +24,9 @@ class Shard(Protocol):
 
     def copied(self, split: Split) -> Tensor:
         """For each sample, whether some client trains on an identical one."""
+
+    def labels(self, split: Split) -> Names:
+        """Each sample's label, which for an attack window is its type."""
 
 
 class ResidentShards:

@@ -1,8 +1,9 @@
 """The one training step, as a pure function. Compiling only wraps it."""
 
+import copy
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from fedlightning.models import Batch, Classifier
 from fedlightning.strategies import ModelState
 
+Optimizer = Literal["adam", "sgd"]
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8  # torch.optim.Adam's defaults
 
 
@@ -17,14 +19,14 @@ class Carry(NamedTuple):
     """What one step hands to the next."""
 
     state: ModelState
-    momentum: Tensor
+    momentum: Tensor  # under SGD, the last gradient
     variance: Tensor
     steps: Tensor
     loss_sums: Tensor  # each of the model's losses, summed over the samples seen
 
     @classmethod
     def start(cls, state: ModelState, losses: int) -> "Carry":
-        """A fresh Adam."""
+        """A fresh optimiser."""
         zeros = state.weights.new_zeros
         return cls(state, zeros(len(state.weights)), zeros(len(state.weights)), zeros(()), zeros(losses))
 
@@ -51,8 +53,8 @@ def state_dict_of(model: nn.Module, state: ModelState) -> dict[str, Tensor]:
     return _unflatten(state.weights, _shapes(model)) | state.buffers
 
 
-def make_step(model: Classifier) -> Step:
-    """One step of Adam on the model's first loss. The model gives the structure; its own values are not read."""
+def make_step(model: Classifier, optimizer: Optimizer = "adam") -> Step:
+    """One step on the model's first loss. The model gives the structure; its own weights are not read."""
     objective, shapes = _Objective(model), _shapes(model)
 
     def step(carry: Carry, batch: Batch, rates: Rates) -> Carry:
@@ -66,22 +68,22 @@ def make_step(model: Classifier) -> Step:
         total, pull_back, (losses, buffers) = torch.func.vjp(loss, carry.state.weights, has_aux=True)  # type: ignore[misc]
         gradient = pull_back(torch.ones_like(total))[0] + rates.weight_decay * carry.state.weights
 
-        steps = carry.steps + 1
-        momentum = carry.momentum.lerp(gradient, 1 - _BETA1)
-        variance = carry.variance.lerp(gradient.square(), 1 - _BETA2)
-        spread = (variance / _bias(_BETA2, steps)).sqrt() + _EPSILON
-        weights = carry.state.weights - rates.learning / _bias(_BETA1, steps) * momentum / spread
-        return Carry(
-            ModelState(weights, buffers), momentum, variance, steps, carry.loss_sums + losses * batch.mask.sum()
-        )
+        steps, momentum, variance = carry.steps + 1, gradient, carry.variance
+        if optimizer == "adam":
+            momentum = carry.momentum.lerp(gradient, 1 - _BETA1)
+            variance = carry.variance.lerp(gradient.square(), 1 - _BETA2)
+            spread = (variance / _bias(_BETA2, steps)).sqrt() + _EPSILON
+            change = rates.learning / _bias(_BETA1, steps) * momentum / spread
+        else:
+            change = rates.learning * gradient
+        state = ModelState(carry.state.weights - change, buffers)
+        return Carry(state, momentum, variance, steps, carry.loss_sums + losses * batch.mask.sum())
 
     return step
 
 
 def compile_step(step: Step, device: torch.device) -> Step:
-    """The gradient and the optimiser as one compiled graph, built on the first call."""
-    # Every step shares one code object, and with it a limit on recompiling that a process of many runs would reach.
-    torch._dynamo.reset_code(step.__code__)
+    """The gradient and the optimiser as one graph, built on the first call. Models of one structure share it."""
     return torch.compile(step, fullgraph=True, dynamic=False, options={"cpp_wrapper": device.type == "cpu"})
 
 
@@ -90,7 +92,10 @@ class _Objective(nn.Module):
 
     def __init__(self, model: Classifier) -> None:
         super().__init__()
-        self.model = model
+        # A metric hashes by its identity, which would tie the compiled step to this one model.
+        self.model = copy.copy(model)
+        self.model._modules = {name: part for name, part in model._modules.items() if part is not model.scorer}
+        self.model.training = True
 
     def forward(self, batch: Batch) -> tuple[Tensor, ...]:
         return self.model.loss(batch)

@@ -1,6 +1,6 @@
 """What the federation asks of a model."""
 
-from abc import ABC, abstractmethod
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import torch
 from lightning import LightningModule
 from torch import Tensor, nn
 
+from fedlightning.errors import require
 from fedlightning.models.metrics import Scorer, Scores
 
 
@@ -20,11 +21,11 @@ class Batch(NamedTuple):
     noise: Tensor  # [batch, noise_width], uniform on [0, 1)
 
 
-class Classifier(LightningModule, ABC):
+class Classifier(LightningModule):
     """A model for the federation, which also trains under a stock Lightning `Trainer`.
 
     A subclass takes `shape` and `classes` first, then its settings; calls `save_hyperparameters`; and defines
-    `forward` (logits [batch, classes]) and `loss`.
+    `forward` (logits [batch, classes]), and `loss` if that is more than the cross-entropy.
 
     Args:
         shape: The shape of one sample.
@@ -39,9 +40,19 @@ class Classifier(LightningModule, ABC):
         self.shape, self.classes = tuple(shape), tuple(classes)
         self.scorer = Scorer(self.classes)
 
-    @abstractmethod
     def loss(self, batch: Batch) -> tuple[Tensor, ...]:
         """The means over the unmasked samples that `loss_names` names. Training minimises the first."""
+        error = masked_mean(nn.functional.cross_entropy(self(batch.x), batch.y, reduction="none"), batch.mask)
+        return error, error
+
+    def require_sizes(self, *names: str) -> None:
+        for name in names:
+            require(self.hparams[name] >= 1, f"model.{name} is {self.hparams[name]}; it must be 1 or more.")
+
+    def require_windows(self, kernel: int) -> None:
+        name, packets = type(self).__name__, self.shape[0]
+        require(len(self.shape) == 2, f"{name} takes flow windows, not table rows. For a table, use --model RBTNet.")
+        require(1 <= kernel <= packets, f"model.kernel is {kernel}; it must lie between 1 and a window's {packets}.")
 
     def summarise(self, x: Tensor, y: Tensor) -> Tensor:
         """Counts that a client discloses once, before the first round. The server adds them up for `absorb`."""
@@ -83,6 +94,28 @@ class Classifier(LightningModule, ABC):
 
     def _log_scores(self, stage: str, scores: Scores) -> None:
         self.log_dict({f"{stage}/{name}": value for name, value in scores.items() if isinstance(value, float)})
+
+
+def square_side(shape: Sequence[int]) -> int:
+    """At least 2: batch norm needs more than one value a channel, also from a batch of one."""
+    return max(2, math.ceil(math.sqrt(math.prod(shape))))
+
+
+def as_squares(x: Tensor, side: int) -> Tensor:
+    """Each sample flattened and zero-padded to [side, side]."""
+    rows = x.flatten(1)
+    return nn.functional.pad(rows, (0, side**2 - rows.shape[1])).unflatten(1, (side, side))
+
+
+def packet_spans(windows: Tensor, kernel: int) -> Tensor:
+    """Each `kernel` packets side by side. A linear layer on them is a convolution that needs no change of layout."""
+    steps = windows.shape[1] - kernel + 1
+    return torch.cat([windows[:, start : start + steps] for start in range(kernel)], -1)
+
+
+def with_zero_logit(logits: Tensor) -> Tensor:
+    """Give the first class the logit 0. The softmax of two classes is then the sigmoid of the network's one logit."""
+    return nn.functional.pad(logits, (1, 0))
 
 
 def drop_out(x: Tensor, noise: Tensor | None, rate: float) -> Tensor:

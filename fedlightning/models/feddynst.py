@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fedlightning.errors import require
 from fedlightning.models import graphs
-from fedlightning.models.classifier import Batch, Classifier, drop_out, masked_mean
+from fedlightning.models.classifier import Batch, Classifier, drop_out, masked_mean, packet_spans, with_zero_logit
 
 
 class GraphLayer(nn.Module):
@@ -52,15 +52,12 @@ class TemporalHead(nn.Module):
     def __init__(self, features: int, channels: int, kernel: int, hidden: int, dropout: float) -> None:
         super().__init__()
         self.kernel, self.dropout = kernel, dropout
-        # As one product over `kernel` packets side by side, the convolution needs no change of layout.
         self.convolution = nn.Linear(kernel * features, channels)
         self.hidden = nn.Linear(channels, hidden)
         self.output = nn.Linear(hidden, 1)
 
     def forward(self, z: Tensor, noise: Tensor | None) -> Tensor:
-        steps = z.shape[1] - self.kernel + 1
-        spans = torch.cat([z[:, start : start + steps] for start in range(self.kernel)], -1)
-        pooled = self.convolution(spans).amax(1).relu()
+        pooled = self.convolution(packet_spans(z, self.kernel)).amax(1).relu()
         return self.output(drop_out(self.hidden(pooled).relu(), noise, self.dropout))[:, 0]
 
 
@@ -105,12 +102,10 @@ class FedDynST(Classifier):
     ) -> None:
         super().__init__(shape, classes)
         self.save_hyperparameters()
-        require(len(shape) == 2, "FedDynST takes flow windows, not table rows. For a table, use --model RBTNet.")
+        self.require_windows(kernel)
+        self.require_sizes("layers", "embedding", "channels", "hidden")
         for name, share in {"eta": eta, "mu": mu, "alpha": alpha}.items():
             require(0 <= share <= 1, f"model.{name} is {share}; it must lie between 0 and 1.")
-        for name, size in {"layers": layers, "embedding": embedding, "channels": channels, "hidden": hidden}.items():
-            require(size >= 1, f"model.{name} is {size}; it must be 1 or more.")
-        require(1 <= kernel <= shape[0], f"model.kernel is {kernel}; it must lie between 1 and a window's {shape[0]}.")
         require(0 <= dropout < 1, f"model.dropout is {dropout}; it must be at least 0 and below 1.")
         self.noise_width = hidden
         self.head = TemporalHead(shape[1], channels, kernel, hidden, dropout)
@@ -120,9 +115,8 @@ class FedDynST(Classifier):
         self.register_buffer("mu", torch.tensor(mu), persistent=False)
 
     def forward(self, windows: Tensor) -> Tensor:
-        """Logits [batch, 2]; the benign one is 0, so their softmax is the sigmoid of the network's one logit."""
         z = windows if self.graph_layer is None else self._mix(*self.graph_layer(windows))
-        return nn.functional.pad(self.head(z, None)[:, None], (1, 0))
+        return with_zero_logit(self.head(z, None)[:, None])
 
     def loss(self, batch: Batch) -> tuple[Tensor, ...]:
         z, information = batch.x, batch.x.new_zeros(())

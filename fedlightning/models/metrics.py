@@ -4,22 +4,28 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics import classification as tm
+from torchmetrics.functional.classification import binary_roc
 
-from fedlightning.dataset import WINDOW_CLASSES
+from fedlightning.dataset import BENIGN, WINDOW_CLASSES
 
 Scores = dict[str, Any]
 _PER_CLASS = ("precision", "recall", "f1", "auc")
+_HARMLESS = (BENIGN, "normal")
+_FALSE_POSITIVE_RATES = np.geomspace(0.001, 1, 46).round(5)
+_RECALLS = np.arange(2, 101, 2) / 100
 
 
 class Scorer(nn.Module):
     """Collects predictions and scores them.
 
     For `benign` against `attack`, precision, recall, F1 and AUC are those of the attack class. For other classes they
-    are macro means over the classes that occur or are predicted, and `weighted` holds the means by support.
+    are macro means over the classes that occur or are predicted, and `weighted` holds the means by support. The
+    false-positive rate is the share of the class `benign` or `normal` that is taken for any other.
     """
 
     def __init__(self, classes: Sequence[str]) -> None:
@@ -82,12 +88,32 @@ class Scorer(nn.Module):
         return self.finish()
 
     def _overall(self, per_class: dict[str, Scores]) -> Scores:
+        recalls = [scores["recall"] for name, scores in per_class.items() if name.casefold() in _HARMLESS]
+        alarms = {"false_positive_rate": None if recalls[0] is None else 1 - recalls[0]} if recalls else {}
         if self.classes == WINDOW_CLASSES:
-            benign, attack = per_class.values()
-            false_positive_rate = None if benign["recall"] is None else 1 - benign["recall"]
-            return {key: attack[key] for key in _PER_CLASS} | {"false_positive_rate": false_positive_rate}
+            return {key: per_class[self.classes[1]][key] for key in _PER_CLASS} | alarms
         seen = [scores for scores in per_class.values() if scores["f1"] is not None]
-        return _means(seen, [1] * len(seen)) | {"weighted": _means(seen, [scores["support"] for scores in seen])}
+        weighted = _means(seen, [scores["support"] for scores in seen])
+        return _means(seen, [1] * len(seen)) | alarms | {"weighted": weighted}
+
+
+def curves(logits: Tensor, y: Tensor, classes: Sequence[str]) -> dict[str, list[list[float]]]:
+    """The ROC and the precision-recall curve as [x, y], on fixed x so that runs can be averaged.
+
+    They are the attack class's, or the mean of each class against the rest. Empty where only one class occurs.
+    """
+    probabilities, roc, precision = logits.nan_to_num().double().softmax(1), [], []
+    for index in [1] if tuple(classes) == WINDOW_CLASSES else range(len(classes)):
+        positives = int((y == index).sum())
+        if 0 < positives < len(y):
+            negatives, rates = len(y) - positives, binary_roc(probabilities[:, index], y == index)
+            # Back to counts, as float32 rates would fall beside the grid.
+            alarms, hits = np.rint(np.array([rates[0] * negatives, rates[1] * positives], float))
+            roc.append(np.interp(_FALSE_POSITIVE_RATES, alarms / negatives, hits / positives))
+            first = np.searchsorted(hits / positives, _RECALLS)  # the strictest threshold that reaches each recall
+            precision.append(hits[first] / (hits + alarms)[first])
+    found = {"roc": (_FALSE_POSITIVE_RATES, roc), "precision_recall": (_RECALLS, precision)}
+    return {name: [x.tolist(), np.mean(ys, 0, float).round(4).tolist()] for name, (x, ys) in found.items() if ys}
 
 
 def _means(classes: list[Scores], weights: list[int]) -> Scores:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedlightning.errors import require
-from fedlightning.models.classifier import Batch, Classifier, drop_out, masked_mean
+from fedlightning.models.classifier import Batch, Classifier, as_squares, drop_out, masked_mean, square_side
 
 
 class ResidualBlock(nn.Module):
@@ -105,14 +105,12 @@ class RBTNet(Classifier):
     ) -> None:
         super().__init__(shape, classes)
         self.save_hyperparameters()
-        for name in ("channels", "blocks", "convolutions", "hidden", "heads", "width"):
-            require(self.hparams[name] >= 1, f"model.{name} is {self.hparams[name]}; it must be 1 or more.")
+        self.require_sizes("channels", "blocks", "convolutions", "hidden", "heads", "width")
         require(width % heads == 0, f"model.heads is {heads}; it must divide model.width, which is {width}.")
         require(0 <= dropout < 1, f"model.dropout is {dropout}; it must be at least 0 and below 1.")
         require(0 <= class_balance <= 1, f"model.class_balance is {class_balance}; it must lie between 0 and 1.")
         self.dropout, self.class_balance = dropout, class_balance
-        # Batch norm needs more than one value a channel, also from a batch of one.
-        self.side = steps = step_width = max(2, math.ceil(math.sqrt(math.prod(shape))))
+        self.side = steps = step_width = square_side(shape)
         self.body = nn.Sequential()
         if resnet:
             self.body.add_module("resnet", ResNet(channels, blocks, convolutions))
@@ -131,9 +129,7 @@ class RBTNet(Classifier):
         self.register_buffer("class_weights", torch.ones(len(classes)))
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
-        rows = x.flatten(1)
-        squares = nn.functional.pad(rows, (0, self.side**2 - rows.shape[1])).unflatten(1, (self.side, self.side))
-        return self.output(drop_out(self.body(squares).flatten(1), noise, self.dropout))
+        return self.output(drop_out(self.body(as_squares(x, self.side)).flatten(1), noise, self.dropout))
 
     def loss(self, batch: Batch) -> tuple[Tensor, ...]:
         errors = nn.functional.cross_entropy(self(batch.x, batch.noise), batch.y, reduction="none")

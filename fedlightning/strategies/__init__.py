@@ -2,6 +2,18 @@
 
 from fedlightning.strategies.averaging import FedAvg, Uniform
 from fedlightning.strategies.dynamic_weights import DynamicWeights
-from fedlightning.strategies.strategy import Aggregate, ModelState, Strategy, Update, weighted_mean
+from fedlightning.strategies.flad import FLAD
+from fedlightning.strategies.strategy import Aggregate, ModelState, Strategy, Update, Workload, weighted_mean
 
-__all__ = ["Aggregate", "DynamicWeights", "FedAvg", "ModelState", "Strategy", "Uniform", "Update", "weighted_mean"]
+__all__ = [
+    "FLAD",
+    "Aggregate",
+    "DynamicWeights",
+    "FedAvg",
+    "ModelState",
+    "Strategy",
+    "Uniform",
+    "Update",
+    "Workload",
+    "weighted_mean",
+]

@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +33,13 @@ class Update(NamedTuple):
         return all(map(math.isfinite, self.losses.values())) and all(bool(t.isfinite().all()) for t in tensors)
 
 
+class Workload(NamedTuple):
+    """A client's work in a round, in place of the `local` settings: epochs, each cut into about so many steps."""
+
+    epochs: int
+    steps: int
+
+
 class Aggregate(NamedTuple):
     """The next global model, and named figures to log, each with a value per update."""
 
@@ -47,6 +54,14 @@ class Strategy(ABC):
         """⌊participation · clients⌋ clients, at least one, drawn uniformly."""
         count = max(1, math.floor(round(participation * len(clients), 9)))  # 0.29 · 100 is 28.999…
         return sorted(rng.choice(clients, count, replace=False).tolist())
+
+    def assign(self, chosen: Sequence[int], scores: Mapping[int, dict[str, Any]]) -> Mapping[int, Workload | None]:
+        """Which of the chosen clients train, and how much; None stands for the `local` settings.
+
+        `scores` are each one's validation scores of the global model, and empty before the first round. A client
+        that is left out sends the global model back, as an update of no samples.
+        """
+        return dict.fromkeys(chosen)
 
     @abstractmethod
     def aggregate(self, current: ModelState, previous: ModelState, updates: Sequence[Update]) -> Aggregate:

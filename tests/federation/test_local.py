@@ -7,11 +7,18 @@ from fedlightning.dataset import WINDOW_CLASSES
 from fedlightning.federation import local
 from fedlightning.federation.local import LocalSettings, LocalTrainer
 from fedlightning.federation.step import Carry, Rates, make_step, read_state, state_dict_of
-from fedlightning.models import Batch, FedDynST, RBTNet
+from fedlightning.models import CNNGRU, LSTM, MLP, RNN, Batch, FedDDoS, FedDynST, LucidCNN, RBTNet
+from fedlightning.strategies import Workload
 
 MODELS = {
     "FedDynST": lambda: FedDynST((10, 6), WINDOW_CLASSES),
     "RBTNet": lambda: RBTNet((10,), "abc", blocks=1, hidden=8, width=12),
+    "LucidCNN": lambda: LucidCNN((10, 6), WINDOW_CLASSES),
+    "FedDDoS": lambda: FedDDoS((10, 6), WINDOW_CLASSES),
+    "MLP": lambda: MLP((10,), "abc"),
+    "RNN": lambda: RNN((4,), "abc", hidden=8),
+    "LSTM": lambda: LSTM((4,), "abc", hidden=8),
+    "CNNGRU": lambda: CNNGRU((4,), "abc", hidden=8),
 }
 CUDA = pytest.param(
     "cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
@@ -29,41 +36,65 @@ def model_and_samples(name, count, device="cpu"):
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize("name", MODELS)
-def test_the_step_equals_autograd_and_torch_adam(name, device):
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_the_step_equals_autograd_and_torchs_optimiser(optimizer, name, device):
     model, (x, y) = model_and_samples(name, 9, device)
     twin = copy.deepcopy(model)
-    adam = torch.optim.Adam(twin.parameters(), lr=0.01, weight_decay=0.1)
-    step, start = make_step(model), read_state(model)
+    theirs = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}[optimizer](twin.parameters(), lr=0.01, weight_decay=0.1)
+    step, start = make_step(model, optimizer), read_state(model)
     carry = Carry.start(start, len(model.loss_names))
     for _ in range(4):
         batch = Batch(x, y, x.new_ones(9), torch.rand(9, model.noise_width).to(x))
         with torch.no_grad():
             carry = step(carry, batch, Rates(x.new_tensor(0.01), x.new_tensor(0.1)))
-        adam.zero_grad()
+        theirs.zero_grad()
         twin.loss(batch)[0].backward()
-        adam.step()
+        theirs.step()
     torch.testing.assert_close(state_dict_of(model, carry.state), dict(twin.state_dict()), rtol=1e-6, atol=1e-8)
     torch.testing.assert_close(read_state(model), start, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
-@pytest.mark.parametrize("name", ["FedDynST", pytest.param("RBTNet", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["FedDynST", *(pytest.param(n, marks=pytest.mark.slow) for n in list(MODELS)[1:])])
 def test_the_compiled_path_equals_the_eager_one(name, device):
     model, samples = model_and_samples(name, 37, device)
     trainer = LocalTrainer(model, LocalSettings(epochs=2, batch_size=16))
     eager = trainer.train(read_state(model), samples, 0.005, seed=3)
-    assert trainer.compile() is None
+    assert trainer.compile(16) is None
     with torch.compiler.set_stance("fail_on_recompile"):
         compiled = trainer.train(read_state(model), samples, 0.005, seed=3)
         trainer.train(compiled.state, samples, 0.001, seed=4)
+        assert LocalTrainer(MODELS[name]().double().to(device), trainer.settings).compile(16) is None
     torch.testing.assert_close(compiled, eager, rtol=1e-5, atol=1e-7)
+
+
+def test_models_that_share_a_compiled_step_keep_their_own_settings():
+    model, samples = model_and_samples("FedDynST", 16)
+    assert LocalTrainer(model, LocalSettings()).compile(16) is None
+    other = LocalTrainer(FedDynST((10, 6), WINDOW_CLASSES, eta=0.9, mu=0.5).double(), LocalSettings(batch_size=16))
+    eager = other.train(read_state(model), samples, 0.005, seed=3)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert other.compile(16) is None
+    torch.testing.assert_close(other.train(read_state(model), samples, 0.005, seed=3), eager, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize(("steps", "batches"), [(100, 37), (12, 13), (2, 3)])
+def test_a_workloads_batches_give_the_same_update_padded_or_not(steps, batches):
+    model, samples = model_and_samples("FedDynST", 37)
+    trainer, sizes = LocalTrainer(model, LocalSettings(optimizer="sgd")), []
+    eager = trainer.train(read_state(model), samples, 0.01, 0, Workload(2, steps))
+    step = trainer.eager
+    trainer.compiled = trainer.eager = lambda c, batch, r: sizes.append(len(batch.y)) or step(c, batch, r)
+    trainer.compiled_size = 8
+    torch.testing.assert_close(trainer.train(read_state(model), samples, 0.01, 0, Workload(2, steps)), eager)
+    assert sizes == ([18, 18, 1] if steps == 2 else [8] * batches) * 2
 
 
 def test_a_compiled_step_that_computes_something_else_is_not_taken(monkeypatch):
     model, _ = model_and_samples("FedDynST", 1)
     monkeypatch.setattr(local, "compile_step", lambda step, _: lambda c, b, r: step(c, b._replace(y=1 - b.y), r))
     trainer = LocalTrainer(model, LocalSettings())
-    assert "differs" in trainer.compile()
+    assert "differs" in trainer.compile(100)
     assert trainer.compiled is None
 
 

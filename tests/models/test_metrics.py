@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -5,7 +6,7 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 from fedlightning.dataset import WINDOW_CLASSES
-from fedlightning.models.metrics import Scorer
+from fedlightning.models.metrics import Scorer, curves
 
 
 def draw(seed, classes, scale=3):
@@ -61,3 +62,16 @@ def test_no_samples_give_no_scores():
     scores = Scorer("ab").score(torch.zeros(0, 2), torch.zeros(0))
     assert scores.pop("samples") == 0
     assert set(scores.values()) == {None}
+
+
+@given(st.integers(0, 1000))
+def test_the_curves_pass_through_scikit_learns_points(seed):
+    rng = np.random.default_rng(seed)
+    y = np.r_[0, 1, rng.integers(2, size=60)]
+    logit = rng.normal(y)
+    found = curves(torch.tensor(np.c_[0 * logit, logit]), torch.tensor(y), WINDOW_CLASSES)
+    false, true, _ = metrics.roc_curve(y, logit)
+    assert found["roc"][1] == pytest.approx([true[false <= rate].max() for rate in found["roc"][0]], abs=1e-4)
+    precision, recall, _ = metrics.precision_recall_curve(y, logit)
+    expected = [precision[recall >= level][-1] for level in found["precision_recall"][0]]
+    assert found["precision_recall"][1] == pytest.approx(expected, abs=1e-4)

@@ -1,0 +1,105 @@
+"""The networks that FedDynST is compared with."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fedlightning.errors import require
+from fedlightning.models.classifier import Classifier, packet_spans, with_zero_logit
+
+
+class LucidCNN(Classifier):
+    """LUCID's network: filters over a few packets and all features, ReLU, the maximum over time, one logit.
+
+    Args:
+        shape: Packets and features of a window.
+        classes: `benign` and `attack`.
+        filters: 64 in LUCID, 256 in FLAD.
+        kernel: The packets that a filter spans.
+    """
+
+    def __init__(self, shape: Sequence[int], classes: Sequence[str], filters: int = 64, kernel: int = 3) -> None:
+        super().__init__(shape, classes)
+        self.save_hyperparameters()
+        self.require_windows(kernel)
+        self.require_sizes("filters")
+        self.kernel = kernel
+        self.convolution, self.output = nn.Linear(kernel * shape[1], filters), nn.Linear(filters, 1)
+
+    def forward(self, windows: Tensor) -> Tensor:
+        return with_zero_logit(self.output(self.convolution(packet_spans(windows, self.kernel)).amax(1).relu()))
+
+
+class MLP(Classifier):
+    """FLAD's perceptron: two hidden layers on a flattened window or a table row.
+
+    Args:
+        shape: The shape of a sample.
+        classes: The names of the classes.
+        hidden: The width of both hidden layers.
+    """
+
+    def __init__(self, shape: Sequence[int], classes: Sequence[str], hidden: int = 32) -> None:
+        super().__init__(shape, classes)
+        self.save_hyperparameters()
+        self.require_sizes("hidden")
+        self.layers = _perceptron(math.prod(shape), hidden, len(classes) - 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return with_zero_logit(self.layers(x.flatten(1)))
+
+
+class FedDDoS(Classifier):
+    """A reconstruction of FedDDoS (Zainudin et al. 2022): Pearson feature selection, a residual CNN, a perceptron.
+
+    Args:
+        shape: Packets and features of a window.
+        classes: `benign` and `attack`.
+        keep: The share of the features that stays: those most correlated with the label, over all training packets.
+        channels: The convolutions' channels.
+        hidden: The width of the perceptron's two hidden layers.
+    """
+
+    selected: Tensor
+
+    def __init__(
+        self, shape: Sequence[int], classes: Sequence[str], keep: float = 0.5, channels: int = 32, hidden: int = 32
+    ) -> None:
+        super().__init__(shape, classes)
+        self.save_hyperparameters()
+        self.require_windows(kernel=1)
+        self.require_sizes("channels", "hidden")
+        require(0 < keep <= 1, f"model.keep is {keep}; it must be above 0, up to 1.")
+        kept = math.ceil(keep * shape[1])
+        self.register_buffer("selected", torch.arange(kept))
+        self.convolutions = nn.ModuleList(nn.Linear(3 * width, channels) for width in (kept, channels, channels))
+        self.layers = _perceptron(channels, hidden, 1)
+
+    def forward(self, windows: Tensor) -> Tensor:
+        def convolve(index: int, z: Tensor) -> Tensor:
+            return self.convolutions[index](packet_spans(nn.functional.pad(z, (0, 0, 1, 1)), 3))
+
+        z = convolve(0, windows.index_select(2, self.selected)).relu()
+        z = (z + convolve(2, convolve(1, z).relu())).relu()
+        return with_zero_logit(self.layers(z.amax(1)))
+
+    def summarise(self, x: Tensor, y: Tensor) -> Tensor:
+        """For each feature, the sums of 1, x, y, x² and xy over the real packets; y² is y."""
+        real = x.any(2)
+        values = x[real].double()
+        labels = y[:, None].expand_as(real)[real].double()[:, None].expand_as(values)
+        return torch.stack([torch.ones_like(values), values, labels, values.square(), values * labels]).sum(1)
+
+    def absorb(self, counts: Tensor) -> None:
+        _, x, y, xx, xy = counts / counts[0]
+        correlation = ((xy - x * y) / ((xx - x * x) * (y - y * y)).sqrt()).nan_to_num(0, 0, 0)
+        strongest = correlation.abs().argsort(descending=True, stable=True)
+        self.selected.copy_(strongest[: len(self.selected)].sort().values)
+
+
+def _perceptron(inputs: int, hidden: int, outputs: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, outputs)
+    )

@@ -1,0 +1,186 @@
+"""A run's or a study's stored metrics, as rows of runs. A lone run is a study of one row and one seed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+
+import yaml
+
+from fedlightning.errors import require
+from fedlightning.runs import RunFolder, read_stored
+
+Metrics = dict[str, Any]
+Measure = Callable[[Metrics], float | None]
+TABLES_QUOTED = ("global", "clients", "by_client", "rounds")
+
+
+class Spread(NamedTuple):
+    """A figure over the seeds in which it is defined, of `runs` seeds in all. One seed gives no deviation."""
+
+    mean: float
+    deviation: float | None
+    seeds: int
+    runs: int
+
+
+@dataclass(frozen=True)
+class Row:
+    """A method at one setting. A seed has one run, or several whose figures are averaged, as for each client alone."""
+
+    label: str
+    method: str
+    runs: dict[int, list[Metrics]]
+    factor: str = ""
+    value: str = ""
+    base: bool = False  # the value is the base config's own
+
+    @property
+    def all_runs(self) -> list[Metrics]:
+        return [metrics for parts in self.runs.values() for metrics in parts]
+
+    def by_seed(self, measure: Measure) -> dict[int, float]:
+        values = {seed: [v for v in map(measure, parts) if v is not None] for seed, parts in self.runs.items()}
+        return {seed: fmean(found) for seed, found in values.items() if found}
+
+    def spread(self, measure: Measure) -> Spread | None:
+        values = list(self.by_seed(measure).values())
+        if not values:
+            return None
+        return Spread(fmean(values), stdev(values) if len(values) > 1 else None, len(values), len(self.runs))
+
+
+@dataclass(frozen=True)
+class Quote:
+    """A table that a paper printed, shown beside ours of the name `beside`. Its first column is the accuracy.
+
+    `config` names the base config that reads the paper's data set, and `samples` that set's size, if it is known.
+    """
+
+    source: str
+    data: str
+    config: str
+    beside: str
+    columns: list[str]
+    rows: dict[str, list[float | None]]
+    samples: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.beside not in TABLES_QUOTED:
+            raise ValueError(f"beside must be one of {', '.join(TABLES_QUOTED)}")
+        for label, values in self.rows.items():
+            if not 0 < len(values) == len(self.columns) or not all(isinstance(v, int | float | None) for v in values):
+                raise ValueError(f"{label!r} needs a number or null for each column")
+
+
+@dataclass(frozen=True)
+class Results:
+    """`missing` says of each run that has no metrics why not. `quotes` come with whether their data are ours."""
+
+    title: str
+    simulated: bool
+    settings: str
+    rows: list[Row]
+    target: float = 0.9
+    missing: dict[str, str] = field(default_factory=dict)
+    quotes: list[tuple[Quote, bool]] = field(default_factory=list)
+
+    @property
+    def factors(self) -> dict[str, list[Row]]:
+        return {factor: list(rows) for factor, rows in groupby(self.rows, lambda row: row.factor)}
+
+    @property
+    def groups(self) -> dict[str, list[Row]]:
+        """Rows that compare with each other: the methods at one setting, or a lone method's values of one factor."""
+        if len({row.method for row in self.rows}) == 1:
+            return self.factors
+        return {name: list(rows) for name, rows in groupby(self.rows, lambda row: _setting(row.factor, row.value))}
+
+
+@dataclass(frozen=True)
+class StudyFolder:
+    path: Path
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "study.json"
+
+    @property
+    def base(self) -> Path:
+        return self.path / "base.yaml"
+
+    def run(self, arm: str, seed: int) -> RunFolder:
+        return RunFolder(self.path / "runs" / arm / f"seed_{seed}")
+
+
+def at(*keys: str) -> Measure:
+    """The figure under these keys of a run's metrics."""
+
+    def measure(metrics: Any) -> Any:
+        for key in keys:
+            metrics = None if metrics is None else metrics.get(key)
+        return metrics
+
+    return measure
+
+
+def read_results(path: Path) -> Results:
+    if StudyFolder(path).manifest.is_file():
+        return _read_study(StudyFolder(path))
+    run = RunFolder(path)
+    require(
+        run.config.is_file(), f"{path} is neither a run folder nor a study folder. Give one that fit or sweep wrote."
+    )
+    require(run.metrics.is_file(), f"The run in {path} has not finished. Repeat its command with --resume.")
+    metrics, settings = run.read_metrics(), run.config.read_text("utf-8")
+    row = Row(metrics["name"], metrics["name"], {yaml.safe_load(settings)["seed"]: [metrics]})
+    return Results(metrics["name"], metrics["simulated"], settings, [row])
+
+
+def _read_study(folder: StudyFolder) -> Results:
+    study, rows, missing = read_stored(folder.manifest), [], {}
+    one_method = len({row["method"] for row in study["rows"]}) == 1
+    for row in study["rows"]:
+        runs = {}
+        for seed in study["seeds"]:
+            parts = [(folder.run(part["folder"], seed), part["alone"]) for part in row["parts"]]
+            absent = [run.path.relative_to(folder.path).as_posix() for run, _ in parts if not run.metrics.exists()]
+            missing |= {name: study["failed"].get(name, "not finished") for name in absent}
+            if not absent:
+                runs[seed] = _joined([(run.read_metrics(), alone) for run, alone in parts])
+        setting = _setting(row["factor"], row["value"])
+        label = setting if one_method and setting else ", ".join(filter(None, (setting, row["method"])))
+        rows.append(Row(label, row["method"], runs, row["factor"], row["value"], row["base"]))
+
+    quotes = [Quote(**quote) for quote in study["quoted"]]
+    shown = [quote for quote in quotes if quote.config == study["base"]] or quotes
+    same = [
+        q.config == study["base"] and not study["simulated"] and q.samples in (None, study["samples"]) for q in shown
+    ]
+    settings = folder.base.read_text("utf-8")
+    results = Results(study["title"], study["simulated"], settings, rows, study["target"], missing)
+    rows = [row for group in results.factors.values() for row in [*group, *_means_over_unseen(group)]]
+    return replace(results, rows=rows, quotes=list(zip(shown, same, strict=True)))
+
+
+def _joined(parts: list[tuple[Metrics, str | None]]) -> list[Metrics]:
+    """Where each client trained alone, a client's score is its own model's, and no round is the row's."""
+    own = {alone: metrics["clients"][alone] for metrics, alone in parts if alone in metrics["clients"]}
+    return [metrics | ({"clients": own, "history": []} if own else {}) for metrics, _ in parts]
+
+
+def _means_over_unseen(rows: list[Row]) -> list[Row]:
+    """For a leave-one-out factor, a row for each method in which everything left out counts equally."""
+    means, factor = [], rows[0].factor
+    for method in dict.fromkeys(row.method for row in rows if factor.startswith("control.unseen")):
+        folds = [row.runs for row in rows if row.method == method]
+        seeds = [seed for seed in folds[0] if all(seed in fold for fold in folds)]
+        runs = {s: [m | {"clients": {}, "history": []} for fold in folds for m in fold[s]] for s in seeds}
+        means.append(Row(f"mean over all, {method}", method, runs, factor, "mean over all"))
+    return means
+
+
+def _setting(factor: str, value: str) -> str:
+    return f"{factor.removeprefix('control.')} = {value}" if factor else ""

@@ -1,0 +1,1 @@
+"""Studies: methods × settings × seeds, run side by side."""

@@ -1,0 +1,81 @@
+"""From a study to its rows, and the arms that fill them. An arm is one config, run once for each seed."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fedlightning.config import Config, flatten, resolve_config
+from fedlightning.datamodules.clients import Clients
+from fedlightning.dataset import BENIGN
+from fedlightning.errors import UserError
+from fedlightning.studies.study import EACH, Settings, Study
+
+_SLUG_LENGTH = 60
+
+
+@dataclass
+class Arms:
+    """Rows that resolve to the same config share an arm.
+
+    Attributes:
+        base: The resolved base config.
+        folders: Each arm's folder name and settings, by a digest of how it differs from the base.
+    """
+
+    base: dict[str, Any]
+    path: Path
+    allow_import: Sequence[str]
+    folders: dict[str, tuple[str, Settings]] = field(default_factory=dict)
+
+    def rows(self, study: Study) -> list[dict[str, Any]]:
+        """The rows as `study.json` stores them. Every arm's settings are checked on the way."""
+        rows = []
+        for factor, value in self._settings(study):
+            for method, own in study.methods.items():
+                settings = own | ({factor: value} if factor else {})
+                name = f"{method} {factor} {value}" if factor else method
+                try:
+                    parts = [{"folder": self._add(f"{name} {client or ''}", settings | alone), "alone": client}
+                             for client, alone in self._parts(settings)]  # fmt: skip
+                    at_base = bool(factor) and self._digest(settings) == self._digest(own)
+                except UserError as error:
+                    raise UserError(f"In the study's row {name!r}: {error}") from error
+                rows.append({"method": method, "factor": factor, "value": str(value), "base": at_base, "parts": parts})
+        return rows
+
+    def _settings(self, study: Study) -> Iterator[tuple[str, Any]]:
+        for factor, values in (study.vary or {"": [""]}).items():
+            if values == EACH:
+                counts = self._clients({}).label_counts()
+                attacks = [label for label in counts if label != BENIGN and counts[label].any()]
+                values = self._training_clients({}) if factor.endswith("client") else attacks
+            yield from ((factor, value) for value in values)
+
+    def _parts(self, settings: Settings) -> list[tuple[str | None, Settings]]:
+        if settings.get("control.alone") != EACH:
+            return [(None, {})]
+        return [(name, {"control.alone": name}) for name in self._training_clients(settings | {"control.alone": None})]
+
+    def _training_clients(self, settings: Settings) -> list[str]:
+        return self._clients(settings).split_counts().query("train > 0").index.tolist()
+
+    def _clients(self, settings: Settings) -> Clients:
+        config = self._resolve(settings)[0]
+        return config.deal(config.data.load(config.seed))
+
+    def _add(self, name: str, settings: Settings) -> str:
+        digest = self._digest(settings)
+        slug = "-".join(re.findall(r"[a-z0-9_]+", name.lower()))[:_SLUG_LENGTH]
+        return self.folders.setdefault(digest, (f"{slug}-{digest}".lstrip("-"), settings))[0]
+
+    def _digest(self, settings: Settings) -> str:
+        base, arm = flatten(self.base), flatten(self._resolve(settings)[1])
+        changes = {key: value for key, value in arm.items() if key not in base or base[key] != value}
+        return hashlib.sha256(json.dumps(changes, sort_keys=True, default=str).encode()).hexdigest()[:8]
+
+    def _resolve(self, settings: Settings) -> tuple[Config, dict[str, Any]]:
+        return resolve_config(self.base, settings, self.allow_import, self.path)

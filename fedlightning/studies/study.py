@@ -1,0 +1,84 @@
+"""A study file: which methods, settings and seeds to run, and what a paper printed for them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from fedlightning.config import Config, check_imports, read_yaml
+from fedlightning.errors import UserError, require
+from fedlightning.reports.results import Quote
+
+EACH = "*"
+MAX_SEEDS = 1000
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Study:
+    """Each method runs at each value of each factor in `vary`, with the other factors as the base config has them.
+
+    Attributes:
+        bases: Configs by path, each with settings that change it. The first that can read the data is the base.
+        methods: Settings by the method's name. The first method is the one that the others are compared with.
+        target: The validation accuracy to which the report counts rounds.
+    """
+
+    title: str
+    bases: dict[str, Settings]
+    methods: dict[str, Settings]
+    vary: dict[str, Any] = field(default_factory=dict)
+    seeds: int = 5
+    target: float = 0.9
+    quoted: list[dict[str, Any]] = field(default_factory=list)
+
+
+def read_study(path: Path, allow_import: Sequence[str]) -> Study:
+    stored, known = read_yaml(path), [each.name for each in fields(Study)]
+    require(
+        stored.keys() <= set(known) and "bases" in stored and "methods" in stored,
+        f"{path} is not a study: it needs bases and methods, and may have no keys but {', '.join(known)}. "
+        f"It has {', '.join(map(str, stored))}.",
+    )
+    for key in ("bases", "methods"):
+        named = dict.fromkeys(stored[key]) if key == "bases" and _texts(stored[key]) else stored[key]
+        require(
+            isinstance(named, dict) and bool(named),
+            f"{path}: {key} must give each of its names some settings, or {{}}.",
+        )
+        stored[key] = {str(name): _checked(each or {}, allow_import, path) for name, each in named.items()}
+    stored["bases"] = {str(path.parent / name): settings for name, settings in stored["bases"].items()}
+    study = Study(**stored | {"title": str(stored.get("title", path.stem))})
+
+    require(isinstance(study.vary, dict), f"{path}: vary must give each setting a list of values.")
+    for factor, values in study.vary.items():
+        each = values == EACH and factor in ("control.unseen_client", "control.unseen_attack")
+        listed = isinstance(values, list) and 0 < len(values) == len(set(map(str, values)))
+        require(each or listed, f"{path}: vary must give {factor} a list of different values.")
+        for value in [None] if each else values:
+            _checked({factor: value}, allow_import, path)
+    require(
+        isinstance(study.target, int | float) and 0 < study.target <= 1, f"{path}: target must be an accuracy, up to 1."
+    )
+    try:
+        for quote in study.quoted:
+            Quote(**quote)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"{path}: a table under quoted is malformed: {error}") from error
+    return study
+
+
+def _texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def _checked(settings: Any, allow_import: Sequence[str], path: Path) -> Settings:
+    """They become flags, which may import anything, so they are held to what a config may do."""
+    require(isinstance(settings, dict), f"{path}: {settings!r} must be settings, such as {{strategy: FedAvg}}.")
+    known = {each.name for each in fields(Config)} - {"seed", "devices"}
+    for key in map(str, settings):
+        plain = re.fullmatch(r"\w+(\.\w+)*", key) and not key.endswith(".help")
+        require(bool(plain) and key.partition(".")[0] in known, f"{path}: a study cannot set {key!r}. See fit --help.")
+    check_imports(settings, allow_import, path)
+    return settings

@@ -1,0 +1,144 @@
+"""`sweep`: run a study, and report on it."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fedlightning import runs
+from fedlightning.commands import FREE_ON_RESUME, announce, fit
+from fedlightning.config import Config, Overrides, as_flags, changed_settings, dump_config, load_config, read_yaml
+from fedlightning.datamodules.clients import Clients
+from fedlightning.errors import UserError, require
+from fedlightning.federation.ranks import choose_devices
+from fedlightning.reports import report
+from fedlightning.reports.results import Results, StudyFolder, read_results
+from fedlightning.studies.arms import Arms
+from fedlightning.studies.study import MAX_SEEDS, Settings, read_study
+from fedlightning.studies.workers import run_tasks
+
+log = logging.getLogger(__name__)
+
+
+def sweep(
+    config: str | Path,
+    overrides: Overrides = (),
+    *,
+    out: str | Path | None = None,
+    base: str | Path | None = None,
+    seeds: int | None = None,
+    allow_import: Sequence[str] = (),
+) -> Results:
+    """Run what the study folder still lacks, one run on each device at a time, and write its report.
+
+    Args:
+        config: A study file.
+        overrides: Settings that win over the base config's, such as `{"data.path": "sites.yaml", "devices": 2}`.
+        out: The study folder, in place of `logs/STUDY/BASE`.
+        base: The config that the methods change, in place of the study's own.
+        seeds: How many seeds to run, counting up from the base's.
+        allow_import: Packages whose classes the files may name.
+    """
+    study = read_study(Path(config), allow_import)
+    seeds = study.seeds if seeds is None else seeds
+    require(
+        isinstance(seeds, int) and 1 <= seeds <= MAX_SEEDS, f"seeds is {seeds}; it must lie between 1 and {MAX_SEEDS}."
+    )
+    settings, resolved, clients = _choose_base({str(base): {}} if base else study.bases, overrides, allow_import)
+    folder = StudyFolder(Path(out or Path("logs", Path(config).stem, settings.name)))
+    arms = Arms(resolved, Path(config), allow_import)
+    manifest: dict[str, Any] = {
+        "format": runs.FORMAT,
+        "title": study.title,
+        "base": settings.name,
+        "simulated": clients.dataset.simulated,
+        "samples": len(clients.dataset),
+        "data": clients.digest,
+        "seeds": list(range(settings.seed, settings.seed + seeds)),
+        "target": study.target,
+        "quoted": study.quoted,
+        "rows": arms.rows(study),
+        "failed": {},
+    }
+    tasks = {
+        run.path.relative_to(folder.path).as_posix(): partial(
+            _fit, folder.base, own | {"seed": seed, "devices": 1}, run.path, allow_import
+        )
+        for name, own in arms.folders.values()
+        for seed in manifest["seeds"]
+        if not (run := folder.run(name, seed)).metrics.exists()
+    }
+    kind, devices = choose_devices(settings.accelerator, settings.devices, useful=max(len(tasks), 1))
+
+    _check_continues(folder, resolved, clients.digest)
+    folder.path.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder.path / ".lock", timeout=5), closing(run_tasks(tasks, kind, devices)) as outcomes:
+            _check_continues(folder, resolved, clients.digest)  # another sweep may have held the folder meanwhile
+            runs.write_whole(folder.base, dump_config(resolved).encode())
+            _store(folder, manifest)
+            finished = len(arms.folders) * seeds - len(tasks)
+            log.info(
+                f"{len(tasks):,} runs to do and {finished:,} finished, from {settings.name}, on {devices} × {kind}."
+            )
+            for count, (name, failure) in enumerate(outcomes, 1):
+                log.info(
+                    f"{count:>{len(str(len(tasks)))}}/{len(tasks)}  {name}{f' failed: {failure}' if failure else ''}"
+                )
+                if failure:
+                    manifest["failed"][name] = failure.splitlines()[-1]
+                    _store(folder, manifest)
+            log.info("The study and its report.html are in %s", report(folder.path).parent)
+    except Timeout as error:
+        raise UserError(f"Another sweep is writing to {folder.path}. Let it end, or give another --out.") from error
+    except KeyboardInterrupt:
+        log.warning("Stopped. To go on, repeat the command.")
+        raise
+    return read_results(folder.path)
+
+
+def _choose_base(
+    bases: Mapping[str, Settings], overrides: Overrides, allow_import: Sequence[str]
+) -> tuple[Config, dict[str, Any], Clients]:
+    """The first config that can read the data."""
+    refusals: dict[str, str] = {}
+    for path, own in bases.items():
+        try:
+            settings, resolved = load_config(path, [*as_flags(own), *as_flags(overrides)], allow_import)
+            clients = settings.deal(settings.data.load(settings.seed))
+        except UserError as error:
+            refusals.setdefault(str(error).replace(path, "the base config"), Path(path).name)
+        else:
+            announce(clients.dataset)
+            return settings, resolved, clients
+    reasons = "\n\n".join(f"{name}: {reason}" for reason, name in refusals.items())
+    raise UserError(
+        f"None of the study's base configs can run. Mend what yours says, or name it with --base.\n\n{reasons}"
+    )
+
+
+def _check_continues(folder: StudyFolder, resolved: dict[str, Any], digest: str) -> None:
+    """Finished runs count only if they come from the same base config and data."""
+    if not folder.manifest.exists():
+        ours = {".lock", "base.yaml", "base.partial", "study.partial"}
+        empty = not folder.path.exists() or (folder.path.is_dir() and {p.name for p in folder.path.iterdir()} <= ours)
+        require(empty, f"{folder.path} already exists, and is not a study folder. Give an --out that is new or empty.")
+        return
+    changed = changed_settings(read_yaml(folder.base), resolved)
+    changes = [change for key, change in changed.items() if key not in FREE_ON_RESUME]
+    if not changes and runs.read_stored(folder.manifest)["data"] != digest:
+        changes = ["the data have changed"]
+    require(not changes, f"{folder.path} holds another study: {'; '.join(changes)}. Give another --out.")
+
+
+def _store(folder: StudyFolder, manifest: dict[str, Any]) -> None:
+    runs.write_whole(folder.manifest, json.dumps(manifest, indent=1).encode())
+
+
+def _fit(config: Path, settings: Settings, out: Path, allow_import: Sequence[str]) -> None:
+    fit(config, settings, out=out, resume=True, quiet=True, allow_import=allow_import)

@@ -1,0 +1,68 @@
+"""A long-lived process for each device. Unlike in the standard pools, one that dies takes only its own task along."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from fedlightning.errors import UserError
+from fedlightning.federation.ranks import start_method
+
+Task = Callable[[], object]
+
+
+def run_tasks(tasks: Mapping[str, Task], kind: str, devices: int) -> Iterator[tuple[str, str | None]]:
+    """Do the tasks in order, each on the first free device. Gives each one's name as it ends, and why it failed."""
+    waiting = deque(tasks)
+    busy: dict[Any, tuple[_Worker, str]] = {}
+    idle = [_Worker(kind, device) for device in range(min(devices, len(tasks)))]
+    try:
+        while waiting or busy:
+            while waiting and idle:
+                worker, name = idle.pop(), waiting.popleft()
+                busy[worker.pipe] = worker, name
+                worker.pipe.send(tasks[name])
+            worker, name = busy.pop(wait(list(busy))[0])
+            try:
+                failure = worker.pipe.recv()
+            except (EOFError, ConnectionError):
+                worker.process.join()
+                failure = f"its process ended with status {worker.process.exitcode}; it may have run out of memory"
+                worker = _Worker(kind, worker.device)
+            idle.append(worker)
+            yield name, failure
+    finally:
+        for worker in [*idle, *(worker for worker, _ in busy.values())]:
+            worker.process.kill()
+            worker.process.join()
+
+
+class _Worker:
+    def __init__(self, kind: str, device: int) -> None:
+        context: Any = multiprocessing.get_context(start_method())
+        self.device, (self.pipe, theirs) = device, context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, kind, device))
+        self.process.start()
+        theirs.close()
+
+
+def _serve(pipe: Connection, kind: str, device: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
+    logging.getLogger("fedlightning").setLevel(logging.CRITICAL)
+    if kind == "cuda":
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[device] if visible else str(device)
+    parent = multiprocessing.parent_process()
+    assert parent
+    while parent.sentinel not in wait([pipe, parent.sentinel]):
+        try:
+            pipe.recv()()
+            failure = None
+        except Exception as error:
+            failure = str(error) if isinstance(error, UserError | OSError) else traceback.format_exc().strip()
+        pipe.send(failure)

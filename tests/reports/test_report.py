@@ -1,0 +1,147 @@
+import base64
+import csv
+import io
+import json
+import re
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from scipy import stats
+
+import fedlightning
+from fedlightning.cli import main
+from fedlightning.display import printable
+from fedlightning.reports import formats, tables
+from fedlightning.reports.formats import Difference, Table
+from fedlightning.reports.results import Quote, Results, Row, Spread, at
+from tests.samples import write_table
+from tests.test_commands import TABLE
+
+NAME = "=1+1 <b>x</b> $a_b$ | [c](d) \\e & 50%"
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def row_of(label, accuracies, **more):
+    def metrics(accuracy):
+        return {"test": {"accuracy": accuracy}, "clients": {}, "history": []} | more
+
+    return Row(label, label, {seed: [metrics(accuracy)] for seed, accuracy in accuracies.items()})
+
+
+def table_named(name, *rows, **more):
+    found = tables.score_tables(Results("", False, "", list(rows), **more))
+    return next(table for table in found if table.name == name)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    rows = write_table(folder / "rows.csv")
+    rows.write_text(rows.read_text().replace("DoS", NAME))
+    settings = {"data.path": rows, "data.label": "verdict", "model": "MLP", "rounds": 2, "devices": 1}
+    fedlightning.fit(TABLE, settings, out=folder / "run")
+    return folder / "run"
+
+
+def test_a_fit_leaves_one_self_contained_page_in_which_names_are_text(run):
+    page = Page((run / "report.html").read_text())
+    assert NAME in page.texts
+    assert not {"b", "script", "link"} & {tag for tag, _ in page.tags}
+    sources = [attributes["src"] for tag, attributes in page.tags if tag == "img"]
+    assert len(sources) == 2
+    for source in sources:
+        assert ElementTree.fromstring(base64.b64decode(source.removeprefix("data:image/svg+xml;base64,"))).tag.endswith(
+            "svg"
+        )
+
+
+def test_the_tables_hold_the_runs_figures(run):
+    metrics = json.loads((run / "metrics.json").read_text())
+    (line,) = csv.DictReader((run / "tables" / "global.csv").open())
+    assert float(line["accuracy"]) == metrics["test"]["accuracy"]
+    assert float(line["false positives"]) == 1 - metrics["test"]["classes"]["Normal"]["recall"]
+    header, *lines = csv.reader((run / "tables" / "confusion_1.csv").open())
+    assert [list(map(int, line[1:])) for line in lines] == metrics["test"]["confusion"]
+    assert f"'{NAME}" in header
+    escaped = r"=1+1 \textless{}b\textgreater{}x\textless{}/b\textgreater{} \$a\_b\$ \textbar{} {[}c{]}(d) \textbackslash{}e \& 50\%"
+    assert escaped in (run / "tables" / "confusion_1.tex").read_text()
+
+
+def test_report_writes_the_same_page_again_and_takes_a_target(run, capsys):
+    before = (run / "report.html").read_bytes()
+    assert main(["report", str(run), "--target=0.01"]) == 0
+    assert "rounds to 0.01" in (run / "report.html").read_text()
+    assert fedlightning.report(run).read_bytes() == before
+    assert main(["report", str(run.parent)]) == 2
+    assert "neither a run folder nor a study folder" in capsys.readouterr().err
+
+
+@given(st.text("ab1 _*`[]()<>|~&;#!\\\n:/.", min_size=1))
+def test_any_name_stays_one_cell_of_text_in_markdown_and_csv(name):
+    table = Table("t", "title", "note", [{"": name, "value": 1}])
+    page = Page(MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(formats.as_markdown(table)))
+    assert [tag for tag, _ in page.tags] == "p strong table thead tr th th tbody tr td td p".split()  # noqa: SIM905
+    assert printable(name).strip() in ["", *page.texts]
+    assert list(csv.reader(io.StringIO(formats.as_csv(table, False))))[1] == [printable(name), "1"]
+
+
+def test_a_cell_with_parts_is_words_in_a_page_and_columns_in_csv():
+    table = Table(
+        "t", "", "", [{"a": Spread(0.5, 0.25, 2, 3), "b": Difference(-0.5, -1.0, 0.0), "c": None}, {"a": None}]
+    )
+    assert table.cells() == [["a", "b"], ["0.5000 ± 0.2500 (2 of 3)", "-0.5000 (-1.0000 to +0.0000)"], ["-", "-"]]
+    assert formats.as_csv(table, True).splitlines() == [
+        "a,a deviation,b,b low,b high,data",
+        "0.5,0.25,-0.5,-1.0,0.0,simulated",
+        ",,,,,simulated",
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:Precision loss")
+@given(st.lists(st.tuples(st.integers(0, 100), st.integers(0, 100)), min_size=2, max_size=8))
+def test_a_paired_interval_equals_scipys_over_the_seeds_that_both_have(pairs):
+    ours, theirs = zip(*pairs, strict=True)
+    found = tables.paired_difference(
+        row_of("a", dict(enumerate(ours)) | {99: 5}), row_of("b", dict(enumerate(theirs))), at("test", "accuracy")
+    )
+    assert found.mean == pytest.approx((sum(ours) - sum(theirs)) / len(pairs))
+    if found.low != found.high:
+        assert found[1:] == pytest.approx(tuple(stats.ttest_rel(ours, theirs).confidence_interval()))
+
+
+def test_means_over_rounds_rounds_to_the_target_and_the_worst_client():
+    history = [{"round": n, "validation": {"accuracy": a}, "left_out": []} for n, a in enumerate([0.5, 0.95, 0.8], 1)]
+    row = row_of("a", {0: 1.0}, history=history, clients={"x": {"accuracy": 0.9}, "y": {"accuracy": 0.5}})
+    (rounds,), (clients,) = table_named("rounds", row).rows, table_named("clients", row).rows
+    assert (rounds["accuracy"].mean, rounds["rounds to 0.9"].mean) == (0.75, 2)
+    assert (clients["accuracy"].mean, clients["worst client"], clients["its accuracy"].mean) == (0.7, "y", 0.5)
+
+
+@pytest.mark.parametrize("same_data", [False, True])
+def test_a_papers_figure_stands_beside_ours_and_says_if_its_data_are_others(same_data):
+    quote = Quote("a paper", "Set", "base", "global", ["accuracy"], {"a": [0.25], "theirs alone": [0.5]})
+    header, line = table_named("global", row_of("a (rebuilt)", {0: 0.5, 1: 1.0}), quotes=[(quote, same_data)]).cells()
+    assert line == ["a (rebuilt)", "2", "0.7500 ± 0.3536", "0.2500"]
+    assert ("other data" in header[-1]) != same_data
+
+
+@pytest.mark.parametrize(("by_file", "warned"), [(0.95, True), (0.65, False)])
+def test_a_warning_comes_where_the_source_file_predicts_the_label(by_file, warned):
+    row = row_of("a", {0: 1.0}, audit={"commonest_class": 0.6, "source_file": by_file})
+    assert bool(re.search("95.0%", "".join(tables.audit_warnings(Results("", False, "", [row]))))) == warned
