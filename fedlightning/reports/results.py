@@ -140,7 +140,8 @@ def read_results(path: Path) -> Results:
 
 
 def _read_study(folder: StudyFolder) -> Results:
-    study, rows, missing = read_stored(folder.manifest), [], {}
+    study, rows = read_stored(folder.manifest), []
+    missing: dict[str, str] = {}
     one_method = len({row["method"] for row in study["rows"]}) == 1
     for row in study["rows"]:
         runs = {}
@@ -174,10 +175,11 @@ def _joined(parts: list[tuple[Metrics, str | None]]) -> list[Metrics]:
 def _means_over_unseen(rows: list[Row]) -> list[Row]:
     """For a leave-one-out factor, a row for each method in which everything left out counts equally."""
     means, factor = [], rows[0].factor
+    unshared: Metrics = {"clients": {}, "history": []}
     for method in dict.fromkeys(row.method for row in rows if factor.startswith("control.unseen")):
         folds = [row.runs for row in rows if row.method == method]
         seeds = [seed for seed in folds[0] if all(seed in fold for fold in folds)]
-        runs = {s: [m | {"clients": {}, "history": []} for fold in folds for m in fold[s]] for s in seeds}
+        runs = {s: [m | unshared for fold in folds for m in fold[s]] for s in seeds}
         means.append(Row(f"mean over all, {method}", method, runs, factor, "mean over all"))
     return means
 

@@ -76,7 +76,7 @@ def audit_warnings(results: Results) -> list[str]:
 
 
 def confusion_tables(results: Results) -> list[Table]:
-    tables = []
+    tables: list[Table] = []
     for row in results.rows:
         tests = [metrics["test"] for metrics in row.all_runs if metrics["test"]["samples"]]
         classes = list(dict.fromkeys(name for test in tests for name in test["classes"]))
@@ -171,7 +171,7 @@ def _rounds(results: Results) -> Table:
 
 
 def _with_quotes(table: Table, results: Results) -> list[Table]:
-    quoted = []
+    quoted: list[Table] = []
     for quote, same_data in results.quotes:
         if quote.beside == table.name:
             data = f"{quote.data} ({'its own sample and split' if same_data else 'other data'})"

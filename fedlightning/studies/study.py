@@ -49,7 +49,8 @@ def read_study(path: Path, allow_import: Sequence[str]) -> Study:
         )
         stored[key] = {str(name): _checked(each or {}, allow_import, path) for name, each in named.items()}
     stored["bases"] = {str(path.parent / name): settings for name, settings in stored["bases"].items()}
-    study = Study(**stored | {"title": str(stored.get("title", path.stem))})
+    stored["title"] = str(stored.get("title", path.stem))
+    study = Study(**stored)
 
     require(isinstance(study.vary, dict), f"{path}: vary must give each setting a list of values.")
     for factor, values in study.vary.items():

@@ -6,7 +6,7 @@ import os
 import signal
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -16,7 +16,7 @@ from fedlightning.federation.ranks import start_method
 Task = Callable[[], object]
 
 
-def run_tasks(tasks: Mapping[str, Task], kind: str, devices: int) -> Iterator[tuple[str, str | None]]:
+def run_tasks(tasks: Mapping[str, Task], kind: str, devices: int) -> Generator[tuple[str, str | None]]:
     """Do the tasks in order, each on the first free device. Gives each one's name as it ends, and why it failed."""
     waiting = deque(tasks)
     busy: dict[Any, tuple[_Worker, str]] = {}

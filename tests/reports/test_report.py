@@ -79,7 +79,8 @@ def test_the_tables_hold_the_runs_figures(run):
     header, *lines = csv.reader((run / "tables" / "confusion_1.csv").open())
     assert [list(map(int, line[1:])) for line in lines] == metrics["test"]["confusion"]
     assert f"'{NAME}" in header
-    escaped = r"=1+1 \textless{}b\textgreater{}x\textless{}/b\textgreater{} \$a\_b\$ \textbar{} {[}c{]}(d) \textbackslash{}e \& 50\%"
+    escaped = r"=1+1 \textless{}b\textgreater{}x\textless{}/b\textgreater{} "
+    escaped += r"\$a\_b\$ \textbar{} {[}c{]}(d) \textbackslash{}e \& 50\%"
     assert escaped in (run / "tables" / "confusion_1.tex").read_text()
 
 
