@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments, flags = _parser().parse_known_args(argv)
         if getattr(arguments, "data_path", None) is not None:
             flags.append(f"--data.path={arguments.data_path}")
-        encoding = sys.stdout.encoding
+        encoding = sys.stdout.encoding or "utf-8"
         print(arguments.command(arguments, flags).encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except BrokenPipeError:  # the reader has seen enough, as `head` does
         sys.stdout = None
@@ -39,7 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _fit(arguments: argparse.Namespace, flags: list[str]) -> str:
     from fedlightning.commands import fit
-    from fedlightning.config import dump_config, load_config
+    from fedlightning.config import load_config
+    from fedlightning.config_files import dump_config
 
     config, allow_import = arguments.config, arguments.allow_import
     if arguments.print_config:

@@ -9,7 +9,8 @@ from typing import Any
 
 from fedlightning import runs
 from fedlightning.checkpoint import load_checkpoint
-from fedlightning.config import Config, Overrides, changed_settings, dump_config, load_config, read_yaml
+from fedlightning.config import Config, load_config
+from fedlightning.config_files import Overrides, changed_settings, dump_config, read_yaml
 from fedlightning.datamodules.clients import Clients, digest_of
 from fedlightning.datamodules.sources import Table
 from fedlightning.datamodules.splits import sample_hashes

@@ -1,17 +1,20 @@
 """A run's settings: from a YAML file, overridden by flags."""
 
 import argparse
-import json
+import inspect
+import pkgutil
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import jsonargparse
 import yaml
 
-from fedlightning.datamodules import sources  # noqa: F401 - a config can name an imported class without its module
+from fedlightning import models, strategies
+from fedlightning.config_files import COMPONENTS, Overrides, as_flags, check_imports, dump_config, flatten, read_yaml
+from fedlightning.datamodules import partitioners, sources
 from fedlightning.datamodules.clients import Clients
 from fedlightning.datamodules.controls import Control
 from fedlightning.datamodules.partitioners import Partitioner
@@ -26,9 +29,23 @@ from fedlightning.models.references import ReferenceName
 from fedlightning.strategies import Strategy
 from fedlightning.tables.encoding import TableEncoding
 
-Overrides = Sequence[str] | Mapping[str, Any]
-_COMPONENTS = ("data", "partition", "model", "strategy")
 _MAX_PROCESSES = 1024
+_CLASSES = {
+    name.casefold(): name
+    for module in (sources, partitioners, models, strategies)
+    for name, _ in inspect.getmembers(module, inspect.isclass)
+}
+_LOWER_CASE = (
+    "accelerator",
+    "best_by",
+    "categories",
+    "compile",
+    "devices",
+    "optimizer",
+    "reference",
+    "scaling",
+    "schedule",
+)
 
 
 @dataclass(frozen=True)
@@ -79,9 +96,8 @@ class Config:
     compile: bool | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
-        require(
-            bool(re.fullmatch(r"\w[\w .+-]*", self.name)), f"name is {self.name!r}; it must be a plain folder name."
-        )
+        plain = self.name.strip(" .") and not re.search(r"[/\\\x00-\x1f]", self.name)
+        require(bool(plain), f"name is {self.name!r}; it must be a plain folder name.")
         require(self.seed >= 0, f"seed is {self.seed}; it must be 0 or more.")
         require(self.rounds >= 1, f"rounds is {self.rounds}; it must be 1 or more.")
         require(
@@ -113,10 +129,13 @@ def resolve_config(
     check_imports(stored, allow_import, path)
     # A class is chosen before its settings are, wherever its flag stands.
     chooser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for component in _COMPONENTS:
+    for component in COMPONENTS:
         chooser.add_argument(f"--{component}")
     chosen, flags = chooser.parse_known_args(as_flags(overrides))
-    classes = {component: name for component, name in vars(chosen).items() if name is not None}
+    stored, classes = (
+        _respelled(stored),
+        _respelled({key: name for key, name in vars(chosen).items() if name is not None}),
+    )
     if classes.get("model", stored_model := flatten(stored).get("model")) != stored_model:
         stored = {key: value for key, value in stored.items() if key != "model"}  # its sizes would not suit another
     parser = _parser()
@@ -125,21 +144,11 @@ def resolve_config(
         values = parser.parse_args(["--stored", yaml.safe_dump(stored), *as_flags(classes), *flags])
         values.pop("stored")
         resolved = yaml.safe_load(dump_config(values.clone().as_dict()))  # as a stored config reads back
+        _require_values(Config, resolved, f"In {path} or a flag, ")
         objects = parser.instantiate(values)
     except jsonargparse.ArgumentError as error:
         raise UserError(f"In {path} or a flag: {error}") from error
     return Config(**vars(objects)), _lasting(resolved)
-
-
-def as_flags(overrides: Overrides) -> list[str]:
-    if not isinstance(overrides, Mapping):
-        return list(overrides)
-    texts = (value if isinstance(value, str | Path) else json.dumps(value, default=str) for value in overrides.values())
-    return [f"--{key}={text}" for key, text in zip(overrides, texts, strict=True)]
-
-
-def dump_config(resolved: dict[str, Any]) -> str:
-    return yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True)
 
 
 def print_settings(*flags: str) -> None:
@@ -151,59 +160,39 @@ def print_settings(*flags: str) -> None:
         raise UserError(str(error)) from error
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        stored = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"Cannot read the config {path}: {error.strerror}.") from error
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {error}") from error
-    require(isinstance(stored, dict), f"{path} must hold settings, one `key: value` a line.")
-    return stored
-
-
-def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
-    """What differs between two resolved configs, in words, by dotted key."""
-    old, new = flatten(before), flatten(after)
-    return {key: f"{key} was {old[key]}, and is now {new[key]}" for key in old if key in new and old[key] != new[key]}
-
-
 def _parser(**options: Any) -> jsonargparse.ArgumentParser:
     parser = jsonargparse.ArgumentParser(prog="fedlightning", exit_on_error=False, allow_abbrev=False, **options)
     parser.add_class_arguments(Config)
     return parser
 
 
+def _respelled(value: Any, key: str = "") -> Any:
+    """Shipped classes and fixed words in their own letter case."""
+    if isinstance(value, dict):
+        return {inner_key: _respelled(inner, str(inner_key)) for inner_key, inner in value.items()}
+    if isinstance(value, str) and key in (*COMPONENTS, "class_path"):
+        return _CLASSES.get(value.casefold(), value)
+    return value.lower() if isinstance(value, str) and key in _LOWER_CASE else value
+
+
+def _require_values(owner: Any, values: dict[str, Any], where: str) -> None:
+    """jsonargparse takes null for any setting, also for one that cannot be null."""
+    for key, parameter in inspect.signature(owner).parameters.items():
+        value, hint = values.get(key, ""), parameter.annotation
+        nullable = parameter.default is None or re.search("None|Optional|Any|empty", str(hint))
+        require(value is not None or bool(nullable), f"{where}{key} has no value. Give it one, or remove it.")
+        if isinstance(value, dict) and "class_path" in value:
+            _require_values(pkgutil.resolve_name(value["class_path"]), value.get("init_args", {}), f"{where}{key}.")
+        elif isinstance(value, dict) and is_dataclass(hint):
+            _require_values(hint, value, f"{where}{key}.")
+
+
 def _lasting(resolved: dict[str, Any]) -> dict[str, Any]:
     """With absolute paths, and shipped classes by name alone, as their modules may move."""
-    for component in filter(None, map(resolved.get, _COMPONENTS)):
+    for component in filter(None, map(resolved.get, COMPONENTS)):
         component["class_path"] = re.sub(r"^fedlightning\..*\.", "", component["class_path"])
     data = resolved["data"].get("init_args", {})
     for key, value in data.items():
         if isinstance(value, str) and (key.endswith("path") or Path(value).suffix in (".yaml", ".yml")):
             data[key] = str(Path(value).expanduser().resolve())
     return resolved
-
-
-def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        name = prefix if key in ("init_args", "class_path") else f"{prefix}.{key}".lstrip(".")
-        flat |= flatten(value, name) if isinstance(value, dict) else {name: value}
-    return flat
-
-
-def check_imports(value: Any, allow_import: Sequence[str], path: str | Path, key: str = "") -> None:
-    """jsonargparse imports a class before it checks it, and importing runs code."""
-    if isinstance(value, dict | list):
-        for inner_key, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            check_imports(inner, allow_import, path, f"{key}.{inner_key}".lstrip("."))
-    elif isinstance(value, str) and (key in _COMPONENTS or "class_path" in key + value):
-        packages = ["fedlightning", *allow_import]
-        named = re.fullmatch(r"[\w.]+", value)
-        allowed = named and ("." not in value or any(value.startswith(f"{package}.") for package in packages))
-        require(
-            bool(allowed),
-            f"{path} sets {key} to {value!r}, which is not a class of fedlightning. Importing runs code: "
-            f"if you trust it, add --allow-import {value.partition('.')[0] if named else 'PACKAGE'}.",
-        )

@@ -67,6 +67,7 @@ def test_a_shipped_config_loads_and_says_which_data_it_wants(config, capsys):
         (["fit", FLAD, "--local.epochs=0"], "local.epochs"),
         (["fit", FLAD, "--strategy=Best"], "Best"),
         (["fit", FLAD, "--name=../up"], "name"),
+        (["fit", FLAD, "--model.eta=null"], "model.eta has no value"),
         (["fit", FLAD, "--resume"], "no run to resume"),
         (["fit", FLAD, "--data.path=nowhere"], "nowhere"),
         (["fit", f"--config={CONFIGS / 'feddynst_edge.yaml'}", "--data.path=."], "DDoS HTTP Flood Attacks.pcap"),
@@ -77,6 +78,29 @@ def test_a_mistake_exits_2_names_its_cause_and_writes_nothing(arguments, named, 
     assert main(arguments) == 2
     assert named in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_a_config_may_have_any_letter_case_but_no_key_twice(capsys):
+    Path("run.yaml").write_text(
+        "data: {class_path: TABLE}\nmodel: rbtnet\nstrategy: fedavg\nbest_by: F1\nname: Noë ✅\n", "utf-8"
+    )
+    settings = load_config("run.yaml", ["--partition", "iid"])[0]
+    assert [type(part).__name__ for part in (settings.data, settings.strategy, settings.partition)] == [
+        "Table",
+        "FedAvg",
+        "IID",
+    ]
+    assert settings.best_by == "f1"
+    Path("run.yaml").write_text("rounds: 3\nrounds: 7\n")
+    assert main(["fit", "--config=run.yaml"]) == 2
+    assert "rounds is given twice" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["name:", "local: {epochs: }", "partition: {class_path: IID, init_args: {clients: }}"])
+def test_a_setting_left_empty_is_named(line, capsys):
+    Path("run.yaml").write_text(f"data: Table\nmodel: MLP\nstrategy: FedAvg\n{line}")
+    assert main(["fit", "--config=run.yaml"]) == 2
+    assert line.partition(":")[0] in capsys.readouterr().err
 
 
 def test_data_of_one_class_are_refused(tmp_path, capsys):

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedlightning.config import Config, flatten, resolve_config
+from fedlightning.config import Config, resolve_config
+from fedlightning.config_files import flatten
 from fedlightning.datamodules.clients import Clients
 from fedlightning.dataset import BENIGN
 from fedlightning.errors import UserError

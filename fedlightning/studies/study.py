@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from fedlightning.config import Config, check_imports, read_yaml
+from fedlightning.config import Config
+from fedlightning.config_files import check_imports, read_yaml
 from fedlightning.errors import UserError, require
 from fedlightning.reports.results import Quote
 
@@ -49,7 +50,7 @@ def read_study(path: Path, allow_import: Sequence[str]) -> Study:
         )
         stored[key] = {str(name): _checked(each or {}, allow_import, path) for name, each in named.items()}
     stored["bases"] = {str(path.parent / name): settings for name, settings in stored["bases"].items()}
-    stored["title"] = str(stored.get("title", path.stem))
+    stored["title"] = str(stored.get("title") or path.stem)
     study = Study(**stored)
 
     require(isinstance(study.vary, dict), f"{path}: vary must give each setting a list of values.")

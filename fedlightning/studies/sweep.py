@@ -12,7 +12,8 @@ from filelock import FileLock, Timeout
 
 from fedlightning import runs
 from fedlightning.commands import FREE_ON_RESUME, announce, fit
-from fedlightning.config import Config, Overrides, as_flags, changed_settings, dump_config, load_config, read_yaml
+from fedlightning.config import Config, load_config
+from fedlightning.config_files import Overrides, as_flags, changed_settings, dump_config, read_yaml
 from fedlightning.datamodules.clients import Clients
 from fedlightning.errors import UserError, require
 from fedlightning.federation.ranks import choose_devices

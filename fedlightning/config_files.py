@@ -1,0 +1,78 @@
+"""Settings as plain values: read from YAML, checked for imports, compared, and written back."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedlightning.errors import UserError, require
+
+Overrides = Sequence[str] | Mapping[str, Any]
+COMPONENTS = ("data", "partition", "model", "strategy")
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is written twice, of which PyYAML would keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        stored = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise UserError(f"Cannot read the config {path}: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {error}") from error
+    require(isinstance(stored, dict), f"{path} must hold settings, one `key: value` a line.")
+    return stored
+
+
+def dump_config(resolved: dict[str, Any]) -> str:
+    return yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True)
+
+
+def as_flags(overrides: Overrides) -> list[str]:
+    if not isinstance(overrides, Mapping):
+        return list(overrides)
+    texts = (value if isinstance(value, str | Path) else json.dumps(value, default=str) for value in overrides.values())
+    return [f"--{key}={text}" for key, text in zip(overrides, texts, strict=True)]
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        name = prefix if key in ("init_args", "class_path") else f"{prefix}.{key}".lstrip(".")
+        flat |= flatten(value, name) if isinstance(value, dict) else {name: value}
+    return flat
+
+
+def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
+    """What differs between two resolved configs, in words, by dotted key."""
+    old, new = flatten(before), flatten(after)
+    return {key: f"{key} was {old[key]}, and is now {new[key]}" for key in old if key in new and old[key] != new[key]}
+
+
+def check_imports(value: Any, allow_import: Sequence[str], path: str | Path, key: str = "") -> None:
+    """jsonargparse imports a class before it checks it, and importing runs code."""
+    if isinstance(value, dict | list):
+        for inner_key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            check_imports(inner, allow_import, path, f"{key}.{inner_key}".lstrip("."))
+    elif isinstance(value, str) and (key in COMPONENTS or "class_path" in key + value):
+        packages = ["fedlightning", *allow_import]
+        named = re.fullmatch(r"[\w.]+", value)
+        allowed = named and ("." not in value or any(value.startswith(f"{package}.") for package in packages))
+        require(
+            bool(allowed),
+            f"{path} sets {key} to {value!r}, which is not a class of fedlightning. Importing runs code: "
+            f"if you trust it, add --allow-import {value.partition('.')[0] if named else 'PACKAGE'}.",
+        )
