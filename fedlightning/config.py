@@ -161,9 +161,17 @@ def print_settings(*flags: str) -> None:
 
 
 def _parser(**options: Any) -> jsonargparse.ArgumentParser:
-    parser = jsonargparse.ArgumentParser(prog="fedlightning", exit_on_error=False, allow_abbrev=False, **options)
+    jsonargparse.set_loader("fedlightning", _load_value, exceptions=(yaml.YAMLError,))
+    options |= {"parser_mode": "fedlightning", "exit_on_error": False, "allow_abbrev": False}
+    parser = jsonargparse.ArgumentParser(prog="fedlightning", **options)
     parser.add_class_arguments(Config)
     return parser
+
+
+def _load_value(text: str) -> Any:
+    """jsonargparse reads every text as YAML, which makes null of a name such as `#1` or `~`."""
+    value = jsonargparse.get_loader("yaml")(text)
+    return text if value is None and text.strip().lower() != "null" else value
 
 
 def _respelled(value: Any, key: str = "") -> Any:

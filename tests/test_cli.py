@@ -103,6 +103,12 @@ def test_a_setting_left_empty_is_named(line, capsys):
     assert line.partition(":")[0] in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name", ["#1", "~", "007", "no", "[x", "null"])
+def test_a_name_that_yaml_would_misread_stays_text(name):
+    settings = load_config(CONFIGS / "feddynst_edge.yaml", {"data.path": name, "control.alone": name})[0]
+    assert settings.data.path == settings.control.alone == (None if name == "null" else name)
+
+
 def test_data_of_one_class_are_refused(tmp_path, capsys):
     assert main(["fit", FLAD, f"--data.path={write_window_folders(tmp_path, sizes=(20,))}"]) == 2
     assert "Every training sample is of the class 'benign'" in capsys.readouterr().err

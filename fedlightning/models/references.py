@@ -1,4 +1,4 @@
-"""Reference models from scikit-learn, trained on all clients' samples pooled. No setting of theirs is tuned."""
+"""Reference models from scikit-learn, trained on all clients' samples pooled, and not tuned."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -20,7 +20,7 @@ class Reference(nn.Module):
         self.classes = tuple(classes)
         self.estimator = {
             "tree": tree.DecisionTreeClassifier(max_depth=5, random_state=seed),
-            # Without an L2 penalty, a class of a few samples makes the leaves' Newton steps diverge.
+            # The L2 penalty bounds the leaves' Newton steps for a class of a few samples.
             "boosting": ensemble.HistGradientBoostingClassifier(
                 early_stopping=False, l2_regularization=1.0, random_state=seed
             ),

@@ -35,27 +35,19 @@ class RNN(_Recurrent):
         hidden: The size of its state.
     """
 
-    def __init__(self, shape: Sequence[int], classes: Sequence[str], hidden: int = 128) -> None:
-        super().__init__(shape, classes)
-        self.save_hyperparameters()
-        self.require_sizes("hidden")
-        self.build(nn.RNNCell, hidden)
-
-
-class LSTM(_Recurrent):
-    """An LSTM in one direction.
-
-    Args:
-        shape: The shape of a sample.
-        classes: The names of the classes.
-        hidden: The size of its state.
-    """
+    cell_type: type[nn.RNNCell | nn.LSTMCell] = nn.RNNCell
 
     def __init__(self, shape: Sequence[int], classes: Sequence[str], hidden: int = 128) -> None:
         super().__init__(shape, classes)
         self.save_hyperparameters()
         self.require_sizes("hidden")
-        self.build(nn.LSTMCell, hidden)
+        self.build(self.cell_type, hidden)
+
+
+class LSTM(RNN):
+    """An LSTM in one direction, with the settings of `RNN`."""
+
+    cell_type = nn.LSTMCell
 
 
 class CNNGRU(_Recurrent):

@@ -110,7 +110,7 @@ def _differences(results: Results) -> Table:
         for row in group:
             if row is not reference:
                 gaps = {name: paired_difference(row, reference, measure) for name, measure in measures.items()}
-                rows.append({"": row.label, "less": reference.label, **gaps})
+                rows.append({"": row.label, "minus": reference.label, **gaps})
     note = (
         "Runs of one seed share their split and client draws. The 95% intervals (Student's t) cover the seeds' "
         "variation on these data, each taken alone. One that spans zero shows no difference."
@@ -157,16 +157,17 @@ def _rounds(results: Results) -> Table:
         to_target: rounds_to_target,
         "steps": at("steps"),
         "training (s)": at("seconds", "train"),
-        "updates left out": lambda metrics: sum(len(entry["left_out"]) for entry in metrics["history"]) or None,
     }
-    rows = [
-        {"": row.label} | _spreads(row, measures) for row in results.rows if any(m["history"] for m in row.all_runs)
-    ]
+    rows = []
+    for row in results.rows:
+        if rounds := [entry for metrics in row.all_runs for entry in metrics["history"]]:
+            left_out = sum(len(entry["left_out"]) for entry in rounds)
+            rows.append({"": row.label, **_spreads(row, measures), "non-finite updates": left_out or None})
     note = (
         "Means over all rounds, on the clients' validation samples pooled. Rounds to the target accuracy count only "
         "the seeds that reach it. A study's runs share the machine, each on one device."
     )
-    decimals = {to_target: 1, "steps": 0, "training (s)": 1, "updates left out": 1}
+    decimals = {to_target: 1, "steps": 0, "training (s)": 1}
     return _table(results, "rounds", "Convergence", note, rows, decimals)
 
 
