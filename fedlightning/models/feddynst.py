@@ -15,6 +15,7 @@ class GraphLayer(nn.Module):
 
     information: Tensor
     propagation: Tensor
+    identity: Tensor
 
     def __init__(self, shape: Sequence[int], embedding: int, layers: int, alpha: float, straight_through: bool) -> None:
         super().__init__()
@@ -25,6 +26,7 @@ class GraphLayer(nn.Module):
         self.critic = nn.Parameter(torch.empty(packets, packets).uniform_(-bound, bound) / features)
         self.register_buffer("information", torch.zeros(features, features))
         self.register_buffer("propagation", torch.eye(features))
+        self.register_buffer("identity", torch.eye(features), persistent=False)
 
     def set_static_graph(self, pair_counts: Tensor) -> None:
         information = graphs.mutual_information(pair_counts)
@@ -33,7 +35,7 @@ class GraphLayer(nn.Module):
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
         """The static and the dynamic branch's outputs, each shaped like the windows."""
-        graph = graphs.dynamic_graph(windows, self.theta, self.straight_through)
+        graph = graphs.dynamic_graph(windows, self.theta, self.identity, self.straight_through)
         return windows @ self.propagation, graphs.propagate(windows, graph, self.layers, self.alpha)
 
     def information_loss(self, static: Tensor, dynamic: Tensor, mask: Tensor) -> Tensor:

@@ -41,16 +41,18 @@ def static_propagation(graph: Tensor, layers: int, alpha: float) -> Tensor:
     return APPNP(K=layers, alpha=alpha)(torch.eye(len(graph), dtype=torch.float64), graph.nonzero().T).T
 
 
-def dynamic_graph(windows: Tensor, theta: Tensor, straight_through: bool) -> Tensor:
-    """Equations 6 to 9: a 0/1 graph [batch, features, features] for each window. `theta` is [packets, 2f]: Θ1, Θ2."""
+def dynamic_graph(windows: Tensor, theta: Tensor, identity: Tensor, straight_through: bool) -> Tensor:
+    """Equations 6 to 9: a 0/1 graph [batch, features, features] for each window. `theta` is [packets, 2f]: Θ1, Θ2.
+
+    The `identity` matrix is an input: compiled, `torch.eye` would be worked out again for every element.
+    """
     m1, m2 = torch.sigmoid(windows.mT @ theta).chunk(2, -1)  # equations 6 and 7
     scores = m1 @ m2.mT
     similarity = torch.sigmoid((scores + scores.mT) / m1.shape[-1])  # equation 8, scaled so as not to saturate
     graph = (similarity >= similarity.mean((1, 2), keepdim=True)).to(windows.dtype)  # equation 9
     if straight_through:
         graph = graph + (similarity - similarity.detach())
-    diagonal = torch.eye(graph.shape[-1], dtype=torch.bool, device=graph.device)
-    return graph.masked_fill(diagonal, 1.0)
+    return graph * (1 - identity) + identity
 
 
 def propagate(windows: Tensor, graph: Tensor, layers: int, alpha: float) -> Tensor:
