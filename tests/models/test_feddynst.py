@@ -79,17 +79,19 @@ def test_without_graphs_only_the_cnn_is_left():
 
 def test_dynamic_graphs_are_sparse_differ_between_windows_and_ignore_the_batch():
     model, batch = model_and_batch()
-    found = graphs.dynamic_graph(batch.x, model.graph_layer.theta, True)
+    found = graphs.dynamic_graph(batch.x, model.graph_layer.theta, model.graph_layer.identity, True)
     assert set(found.unique().tolist()) == {0, 1}
     assert torch.equal(found, found.mT)
     assert len(found.flatten(1).unique(dim=0)) == len(found)
     assert 0.3 < found.mean() < 0.8
-    assert torch.equal(found[2:3], graphs.dynamic_graph(batch.x[2:3], model.graph_layer.theta, True))
+    assert torch.equal(
+        found[2:3], graphs.dynamic_graph(batch.x[2:3], model.graph_layer.theta, model.graph_layer.identity, True)
+    )
 
 
 def test_dense_propagation_equals_torch_geometric():
     model, batch = model_and_batch()
-    found = graphs.dynamic_graph(batch.x, model.graph_layer.theta, False)
+    found = graphs.dynamic_graph(batch.x, model.graph_layer.theta, model.graph_layer.identity, False)
     for window, graph, ours in zip(batch.x, found, graphs.propagate(batch.x, found, 3, 0.3), strict=True):
         torch.testing.assert_close(ours.T, APPNP(K=3, alpha=0.3)(window.T, graph.nonzero().T))
 
