@@ -42,9 +42,9 @@ class GraphLayer(nn.Module):
         """Equations 16 and 17. A window's negative partner is the unmasked window before it, cyclically."""
         count = mask.sum().long()
         previous = (torch.arange(len(mask), device=mask.device) - 1) % count
-        judged = self.critic.T @ dynamic
-        joint = torch.sigmoid((judged * static).sum((1, 2)))
-        shuffled = torch.sigmoid((judged * static[previous]).sum((1, 2)))
+        # The critic weighs each pair of packets. Multiplying by it first would transpose the whole batch.
+        products = dynamic @ torch.cat([static, static[previous]], 1).mT
+        joint, shuffled = torch.sigmoid((products.unflatten(2, (2, -1)) * self.critic[:, None]).sum((1, 3))).unbind(1)
         return (masked_mean(shuffled.exp(), mask).log() - masked_mean(joint, mask)) * (count > 1)
 
 

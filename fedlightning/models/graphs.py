@@ -58,8 +58,8 @@ def dynamic_graph(windows: Tensor, theta: Tensor, identity: Tensor, straight_thr
 def propagate(windows: Tensor, graph: Tensor, layers: int, alpha: float) -> Tensor:
     """Equations 12 and 13 on [batch, packets, features]. The graph is symmetric, so it multiplies from the right."""
     scale = graph.sum(-1).rsqrt()
-    normalised = graph * scale[:, :, None] * scale[:, None, :]
+    damped = graph * ((1 - alpha) * scale[:, :, None] * scale[:, None, :])
     z = windows
     for _ in range(layers):
-        z = (1 - alpha) * (z @ normalised) + alpha * windows
+        z = z @ damped + alpha * windows
     return z
