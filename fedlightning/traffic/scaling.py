@@ -12,6 +12,11 @@ from fedlightning.errors import require
 from fedlightning.moments import Moments, signed_log
 from fedlightning.traffic.features import FEATURES, carried_fields
 
+# The IP protocol tells which other headers a packet has. Nothing would tell an average Modbus header from none, so its
+# protocol id, which is always 0, marks it.
+_MODBUS_PROTOCOL = [feature.name for feature in FEATURES].index("modbus_protocol")
+_MODBUS_MARK = 2.0
+
 
 @dataclass(frozen=True)
 class WindowScaler:
@@ -49,7 +54,10 @@ class WindowScaler:
         x = _logged(windows)
         x -= np.array(self.mean, np.float32)
         x /= np.array(self.deviation, np.float32)
-        x[~_present(windows)] = 0
+        present = _present(windows)
+        x[~present] = 0
+        if windows.features == FEATURES:
+            x[..., _MODBUS_PROTOCOL] += _MODBUS_MARK * present[..., _MODBUS_PROTOCOL]
         return x
 
     def state(self) -> dict[str, Any]:

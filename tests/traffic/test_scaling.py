@@ -33,12 +33,14 @@ def test_real_packets_are_logged_and_standardised_and_padding_stays_zero():
 def test_fields_of_a_header_that_a_packet_lacks_are_zero_and_not_in_the_moments():
     packets = [{"protocol": 17, "udp_length": 8}, {"protocol": 17, "udp_length": 80}]
     packets += [{"protocol": 6, "tcp_header_length": 20, "tcp_flags": flags} for flags in (0, 18)]
+    packets[3] |= {"modbus_length": 6}
     x = np.array([[[packet.get(feature.name, 0) for feature in FEATURES]] for packet in packets], np.float32)
     dataset = replace(make_dataset(["benign"] * 4, x=x), features=FEATURES)
     scaler = WindowScaler.fit([dataset])
     scaled = dict(zip(scaler.columns, scaler(dataset)[:, 0].T, strict=True))
     np.testing.assert_allclose(scaled["udp_length"], [-1, 1, 0, 0], atol=1e-6)
     np.testing.assert_allclose(scaled["tcp_flags"], [0, 0, -1, 1], atol=1e-6)
+    assert (scaled["modbus_length"].tolist(), scaled["modbus_protocol"].tolist()) == ([0, 0, 0, 0], [0, 0, 0, 2])
 
 
 def test_windows_of_another_shape_are_refused():
