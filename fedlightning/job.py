@@ -109,7 +109,7 @@ class Job:
             callbacks.append(ProgressLines(dataset.simulated))
         threads, split = self.settings.threads, self.clients.test_split
         rank = _Rank(self.federation, self.shards, self.progress, threads, split, self.about, run, time())
-        launch(rank, kind, devices, callbacks)
+        launch(rank, kind, devices, callbacks, threads)
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ def score_reference(settings: Config, clients: Clients, started: float) -> dict[
     x, y = map(torch.cat, zip(*(shard.tensors(Split.TRAIN) for shard in shards), strict=True))
     log.info(f"Fitting the reference model {settings.reference!r} to {len(y):,} pooled samples.")
     fabric, prepared = single_rank("cpu"), perf_counter()
-    with threadpool_limits(settings.threads):
+    with pinned_threads(settings.threads), threadpool_limits(settings.threads):
         model, trained = Reference(settings.reference, clients.classes, x, y, settings.seed), perf_counter()
         scores = final_scores(fabric, model, ResidentShards(shards, fabric.device), clients.test_split)
     ended = perf_counter()

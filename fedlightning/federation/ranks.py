@@ -34,22 +34,27 @@ def choose_devices(accelerator: Accelerator, wanted: int | Literal["auto"], usef
     return "cuda", min(gpus, useful) if wanted == "auto" else wanted
 
 
-def start_method() -> Literal["fork", "spawn"]:
-    """Forking saves each process seconds of imports, but is safe neither beside CUDA nor on macOS."""
-    return "fork" if sys.platform == "linux" and not torch.cuda.device_count() else "spawn"
+def start_method(threads: int) -> Literal["fork", "spawn"]:
+    """Forking saves each process seconds of imports, but is not safe beside CUDA or on macOS.
+
+    A forked process must also keep to one thread: OpenMP would wait for ever for its parent's.
+    """
+    return "fork" if sys.platform == "linux" and threads == 1 and not torch.cuda.device_count() else "spawn"
 
 
 def single_rank(kind: str, callbacks: Sequence[object] = ()) -> Fabric:
     return Fabric(accelerator=kind, devices=1, callbacks=list(callbacks), plugins=[LightningEnvironment()])
 
 
-def launch(function: Callable[[Fabric], None], kind: str, devices: int, callbacks: Sequence[object]) -> None:
+def launch(
+    function: Callable[[Fabric], None], kind: str, devices: int, callbacks: Sequence[object], threads: int = 1
+) -> None:
     """Run the function on every rank, and wait for them. One rank runs in this process."""
     if devices == 1:
         function(single_rank(kind, callbacks))
         return
     with tempfile.TemporaryDirectory(prefix="fedlightning-") as folder:
-        strategy = _SeparateModels(Path(folder, "store"), start_method())
+        strategy = _SeparateModels(Path(folder, "store"), start_method(threads))
         others = set(multiprocessing.active_children())
         try:
             Fabric(accelerator=kind, strategy=strategy, devices=devices, callbacks=list(callbacks)).launch(function)

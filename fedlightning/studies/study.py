@@ -78,7 +78,7 @@ def _texts(value: Any) -> bool:
 def _checked(settings: Any, allow_import: Sequence[str], path: Path) -> Settings:
     """They become flags, which may import anything, so they are held to what a config may do."""
     require(isinstance(settings, dict), f"{path}: {settings!r} must be settings, such as {{strategy: FedAvg}}.")
-    known = {each.name for each in fields(Config)} - {"seed", "devices"}
+    known = {each.name for each in fields(Config)} - {"seed", "accelerator", "devices", "threads"}
     for key in map(str, settings):
         plain = re.fullmatch(r"\w+(\.\w+)*", key) and not key.endswith(".help")
         require(bool(plain) and key.partition(".")[0] in known, f"{path}: a study cannot set {key!r}. See fit --help.")

@@ -79,7 +79,10 @@ def sweep(
     _check_continues(folder, resolved, clients.digest)
     folder.path.mkdir(parents=True, exist_ok=True)
     try:
-        with FileLock(folder.path / ".lock", timeout=5), closing(run_tasks(tasks, kind, devices)) as outcomes:
+        with (
+            FileLock(folder.path / ".lock", timeout=5),
+            closing(run_tasks(tasks, kind, devices, settings.threads)) as outcomes,
+        ):
             _check_continues(folder, resolved, clients.digest)  # another sweep may have held the folder meanwhile
             runs.write_whole(folder.base, dump_config(resolved).encode())
             _store(folder, manifest)

@@ -10,17 +10,19 @@ from collections.abc import Callable, Generator, Mapping
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+import torch
+
 from fedlightning.errors import UserError
 from fedlightning.federation.ranks import start_method
 
 Task = Callable[[], object]
 
 
-def run_tasks(tasks: Mapping[str, Task], kind: str, devices: int) -> Generator[tuple[str, str | None]]:
+def run_tasks(tasks: Mapping[str, Task], kind: str, devices: int, threads: int) -> Generator[tuple[str, str | None]]:
     """Do the tasks in order, each on the first free device. Gives each one's name as it ends, and why it failed."""
     waiting = deque(tasks)
     busy: dict[Any, tuple[_Worker, str]] = {}
-    idle = [_Worker(kind, device) for device in range(min(devices, len(tasks)))]
+    idle = [_Worker(kind, device, threads) for device in range(min(devices, len(tasks)))]
     try:
         while waiting or busy:
             while waiting and idle:
@@ -33,7 +35,7 @@ def run_tasks(tasks: Mapping[str, Task], kind: str, devices: int) -> Generator[t
             except (EOFError, ConnectionError):
                 worker.process.join()
                 failure = f"its process ended with status {worker.process.exitcode}; it may have run out of memory"
-                worker = _Worker(kind, worker.device)
+                worker = _Worker(kind, worker.device, threads)
             idle.append(worker)
             yield name, failure
     finally:
@@ -43,15 +45,16 @@ def run_tasks(tasks: Mapping[str, Task], kind: str, devices: int) -> Generator[t
 
 
 class _Worker:
-    def __init__(self, kind: str, device: int) -> None:
-        context: Any = multiprocessing.get_context(start_method())
+    def __init__(self, kind: str, device: int, threads: int) -> None:
+        context: Any = multiprocessing.get_context(start_method(threads))
         self.device, (self.pipe, theirs) = device, context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, kind, device))
+        self.process = context.Process(target=_serve, args=(theirs, kind, device, threads))
         self.process.start()
         theirs.close()
 
 
-def _serve(pipe: Connection, kind: str, device: int) -> None:
+def _serve(pipe: Connection, kind: str, device: int, threads: int) -> None:
+    torch.set_num_threads(threads)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
     logging.getLogger("fedlightning").setLevel(logging.CRITICAL)
     if kind == "cuda":

@@ -9,12 +9,14 @@ import sys
 
 import psutil
 import pytest
+import torch
 import yaml
 
 import fedlightning
 from fedlightning.cli import main
 from fedlightning.errors import UserError
 from fedlightning.federation.local import LocalTrainer
+from fedlightning.federation.ranks import pinned_threads
 from fedlightning.reports.results import read_results
 from tests.samples import write_table, write_window_folders
 from tests.test_commands import CONFIGS, FLAD, SMALL_RBTNET, assert_same_result, flags
@@ -161,6 +163,14 @@ def test_a_mistake_in_a_study_is_refused_before_anything_is_written(small, tmp_p
     with pytest.raises(UserError, match=named):
         fedlightning.sweep(write_study(tmp_path, **changes), small, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("threads", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_sweep_runs_from_a_process_that_has_used_several_threads(small, tmp_path, threads):
+    with pinned_threads(2):
+        torch.rand(500, 500).log_softmax(1)
+        study = write_study(tmp_path, methods={"MLP": {"model": "MLP"}, "boosting": {"reference": "boosting"}}, seeds=1)
+        assert not fedlightning.sweep(study, small | {"threads": threads}, out=tmp_path / "out").missing
 
 
 def test_a_folder_with_other_files_is_left_alone(small, tmp_path):
