@@ -12,7 +12,7 @@ from fedlightning.errors import UserError, require
 from fedlightning.federation.records import Progress
 from fedlightning.federation.step import state_dict_of
 from fedlightning.models import Classifier
-from fedlightning.runs import FORMAT, write_whole
+from fedlightning.runs import FORMAT, require_format, write_whole
 from fedlightning.strategies import ModelState
 
 _STATES = ("current", "previous", "best")
@@ -41,7 +41,7 @@ def load_checkpoint(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]
         raise UserError(
             f"{path} is damaged, or is not a checkpoint of fedlightning. Restore it from a copy."
         ) from error
-    require(ours["format"] <= FORMAT, f"{path} has format {ours['format']}. Upgrade fedlightning to open it.")
+    require_format(path, ours["format"])
     return state_dict, ours
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 _COLUMNS = {"accuracy": "accuracy", "precision": "precision", "recall": "recall", "f1": "F1", "auc": "AUC"}
+SCORES = _COLUMNS | {"false_positive_rate": "false positives"}
 _CLIENTS_SHOWN = 30
 
 
@@ -37,7 +38,7 @@ def scores_table(metrics: dict[str, Any]) -> str:
     if "test_without_copies" in metrics:
         rows.append(("  with no copy in training", metrics["test_without_copies"]))
     rows += clients[:_CLIENTS_SHOWN]
-    columns = _COLUMNS | ({"false_positive_rate": "false positives"} if "false_positive_rate" in test else {})
+    columns = SCORES if "false_positive_rate" in test else _COLUMNS
     body = [[name, scores["samples"], *(number(scores.get(key)) for key in columns)] for name, scores in rows]
     data = "simulated data" if metrics["simulated"] else "test data"
     model = f"model of round {metrics['best_round']}" if metrics["best_round"] else "reference model"

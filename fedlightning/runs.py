@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from fedlightning.errors import UserError, require
 
 FORMAT = 1
+_LOCK = ".lock"
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,31 @@ def read_stored(path: Path) -> dict[str, Any]:
     """A JSON file that a run or a study stored."""
     try:
         stored = json.loads(path.read_bytes())
-        require(stored["format"] <= FORMAT, f"{path} has format {stored['format']}. Upgrade fedlightning to open it.")
+        require_format(path, stored["format"])
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged, or was not written by fedlightning. Restore it from a copy.") from error
     return stored
+
+
+def require_format(path: Path, found: int) -> None:
+    require(found <= FORMAT, f"{path} has format {found}. Upgrade fedlightning to open it.")
+
+
+def require_unused(folder: Path, kind: str, leftovers: set[str]) -> None:
+    """The folder is new, or holds only what a `kind` that was stopped at its start leaves."""
+    if folder.exists():
+        empty = folder.is_dir() and {path.name for path in folder.iterdir()} <= {_LOCK, *leftovers}
+        require(empty, f"{folder} already exists, and is not a {kind} folder. Give an --out that is new or empty.")
+
+
+@contextmanager
+def locked(folder: Path, writer: str) -> Iterator[None]:
+    try:
+        # Processes of a writer that was just killed need a moment to end.
+        with FileLock(folder / _LOCK, timeout=5):
+            yield
+    except Timeout as error:
+        raise UserError(f"Another {writer} is writing to {folder}. Let it end, or give another --out.") from error
 
 
 def choose_folder(name: str, out: str | Path | None, resume: bool) -> RunFolder:
@@ -58,9 +80,8 @@ def choose_folder(name: str, out: str | Path | None, resume: bool) -> RunFolder:
     run = RunFolder(Path(out))
     if run.config.exists():
         require(resume, f"{out} already holds a run. Add --resume to continue it, or give another --out.")
-    elif run.path.exists():
-        empty = run.path.is_dir() and {path.name for path in run.path.iterdir()} <= {".lock", "config.partial"}
-        require(empty, f"{out} already exists, and is not a run folder. Give an --out that is new or empty.")
+    else:
+        require_unused(run.path, "run", {"config.partial"})
     return run
 
 
@@ -75,12 +96,8 @@ def claim_folder(name: str, out: str | Path | None, resume: bool) -> Iterator[Ru
         require(
             out is None and not resume and run.path.exists(), f"Cannot make the folder {run.path}: a file is there."
         )
-    try:
-        # Ranks of a run that was just killed need a moment to end.
-        with FileLock(run.path / ".lock", timeout=5):
-            yield choose_folder(name, run.path, resume)
-    except Timeout as error:
-        raise UserError(f"Another run is writing to {run.path}. Let it end, or give another --out.") from error
+    with locked(run.path, "run"):
+        yield choose_folder(name, run.path, resume)
 
 
 def write_whole(path: Path, content: bytes, durable: bool = True) -> None:

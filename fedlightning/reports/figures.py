@@ -11,9 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedlightning.display import printable, shortened
+from fedlightning.display import SCORES, printable, shortened
 from fedlightning.reports.results import Results, Row, at
-from fedlightning.reports.tables import SCORES
 
 _STYLE: Any = {
     "text.parse_math": False,  # names come from users' files

@@ -1,6 +1,6 @@
 """A run's or a study's stored metrics, as rows of runs. A lone run is a study of one row and one seed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
@@ -42,8 +42,8 @@ class Row:
         return [metrics for parts in self.runs.values() for metrics in parts]
 
     def by_seed(self, measure: Measure) -> dict[int, float]:
-        values = {seed: [v for v in map(measure, parts) if v is not None] for seed, parts in self.runs.items()}
-        return {seed: fmean(found) for seed, found in values.items() if found}
+        means = {seed: defined_mean(map(measure, parts)) for seed, parts in self.runs.items()}
+        return {seed: mean for seed, mean in means.items() if mean is not None}
 
     def spread(self, measure: Measure) -> Spread | None:
         values = list(self.by_seed(measure).values())
@@ -114,6 +114,15 @@ class StudyFolder:
     def run(self, arm: str, seed: int) -> RunFolder:
         return RunFolder(self.path / "runs" / arm / f"seed_{seed}")
 
+    def name_of(self, run: RunFolder) -> str:
+        """As the console, `study.json` and the report call the run."""
+        return run.path.relative_to(self.path).as_posix()
+
+
+def defined_mean(values: Iterable[float | None]) -> float | None:
+    defined = [value for value in values if value is not None]
+    return fmean(defined) if defined else None
+
 
 def at(*keys: str) -> Measure:
     """The figure under these keys of a run's metrics."""
@@ -147,7 +156,7 @@ def _read_study(folder: StudyFolder) -> Results:
         runs = {}
         for seed in study["seeds"]:
             parts = [(folder.run(part["folder"], seed), part["alone"]) for part in row["parts"]]
-            absent = [run.path.relative_to(folder.path).as_posix() for run, _ in parts if not run.metrics.exists()]
+            absent = [folder.name_of(run) for run, _ in parts if not run.metrics.exists()]
             missing |= {name: study["failed"].get(name, "not finished") for name in absent}
             if not absent:
                 runs[seed] = _joined([(run.read_metrics(), alone) for run, alone in parts])

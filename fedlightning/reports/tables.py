@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
+from fedlightning.display import SCORES
 from fedlightning.reports.formats import Cell, Difference, Table
-from fedlightning.reports.results import Measure, Metrics, Results, Row, at
+from fedlightning.reports.results import Measure, Metrics, Results, Row, at, defined_mean
 
-SCORES = {"accuracy": "accuracy", "precision": "precision", "recall": "recall", "f1": "F1", "auc": "AUC"}
-SCORES |= {"false_positive_rate": "false positives"}
 _COLUMNS_SHOWN = 30  # clients or classes side by side; metrics.json has them all
 _SHARE_OF_ERRORS = 0.5  # that knowing the source file must remove, for a warning
 
@@ -146,7 +145,7 @@ def _classes(results: Results) -> Table:
 
 def _rounds(results: Results) -> Table:
     def over_rounds(key: str) -> Measure:
-        return lambda metrics: _mean(entry["validation"].get(key) for entry in metrics["history"])
+        return lambda metrics: defined_mean(entry["validation"].get(key) for entry in metrics["history"])
 
     def rounds_to_target(metrics: Metrics) -> int | None:
         reached = (e["round"] for e in metrics["history"] if e["validation"].get("accuracy", 0) >= results.target)
@@ -200,12 +199,7 @@ def _audited(results: Results) -> list[Row]:
 
 
 def _client_mean(key: str) -> Measure:
-    return lambda metrics: _mean(scores.get(key) for scores in metrics["clients"].values())
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    defined = [value for value in values if value is not None]
-    return fmean(defined) if defined else None
+    return lambda metrics: defined_mean(scores.get(key) for scores in metrics["clients"].values())
 
 
 def _spreads(row: Row, measures: dict[str, Any]) -> dict[str, Cell]:

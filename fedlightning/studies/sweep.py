@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from fedlightning import runs
 from fedlightning.commands import FREE_ON_RESUME, announce, fit
 from fedlightning.config import Config, load_config
@@ -66,10 +64,9 @@ def sweep(
         "rows": arms.rows(study),
         "failed": {},
     }
+    fit_arm = partial(fit, folder.base, resume=True, quiet=True, allow_import=allow_import)
     tasks = {
-        run.path.relative_to(folder.path).as_posix(): partial(
-            _fit, folder.base, own | {"seed": seed, "devices": 1}, run.path, allow_import
-        )
+        folder.name_of(run): partial(fit_arm, own | {"seed": seed, "devices": 1}, out=run.path)
         for name, own in arms.folders.values()
         for seed in manifest["seeds"]
         if not (run := folder.run(name, seed)).metrics.exists()
@@ -80,7 +77,7 @@ def sweep(
     folder.path.mkdir(parents=True, exist_ok=True)
     try:
         with (
-            FileLock(folder.path / ".lock", timeout=5),
+            runs.locked(folder.path, "sweep"),
             closing(run_tasks(tasks, kind, devices, settings.threads)) as outcomes,
         ):
             _check_continues(folder, resolved, clients.digest)  # another sweep may have held the folder meanwhile
@@ -98,8 +95,6 @@ def sweep(
                     manifest["failed"][name] = failure.splitlines()[-1]
                     _store(folder, manifest)
             log.info("The study and its report.html are in %s", report(folder.path).parent)
-    except Timeout as error:
-        raise UserError(f"Another sweep is writing to {folder.path}. Let it end, or give another --out.") from error
     except KeyboardInterrupt:
         log.warning("Stopped. To go on, repeat the command.")
         raise
@@ -129,9 +124,7 @@ def _choose_base(
 def _check_continues(folder: StudyFolder, resolved: dict[str, Any], digest: str) -> None:
     """Finished runs count only if they come from the same base config and data."""
     if not folder.manifest.exists():
-        ours = {".lock", "base.yaml", "base.partial", "study.partial"}
-        empty = not folder.path.exists() or (folder.path.is_dir() and {p.name for p in folder.path.iterdir()} <= ours)
-        require(empty, f"{folder.path} already exists, and is not a study folder. Give an --out that is new or empty.")
+        runs.require_unused(folder.path, "study", {"base.yaml", "base.partial", "study.partial"})
         return
     changed = changed_settings(read_yaml(folder.base), resolved)
     changes = [change for key, change in changed.items() if key not in FREE_ON_RESUME]
@@ -142,7 +135,3 @@ def _check_continues(folder: StudyFolder, resolved: dict[str, Any], digest: str)
 
 def _store(folder: StudyFolder, manifest: dict[str, Any]) -> None:
     runs.write_whole(folder.manifest, json.dumps(manifest, indent=1).encode())
-
-
-def _fit(config: Path, settings: Settings, out: Path, allow_import: Sequence[str]) -> None:
-    fit(config, settings, out=out, resume=True, quiet=True, allow_import=allow_import)
