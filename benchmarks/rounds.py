@@ -1,107 +1,116 @@
-"""FedDynST's 20 rounds at the Edge-IIoTset client sizes, on simulated data: fedlightning beside pfl-research.
+"""fedlightning beside pfl-research and a stock Lightning Trainer for each client, on simulated data.
 
-Both get the same scaled windows, client draws, batch size and epochs, FedAvg, and two workers of one thread each.
-Run it with `make benchmark`, which installs pfl in an environment of its own.
+All get the same scaled samples, client draws, batch size and epochs, FedAvg, and workers of one thread. Other flags
+are settings of our runs, such as `--rounds 5`. `make benchmark` installs the peers in an environment of their own.
 """
 
 import argparse
 import json
 import os
-import subprocess
+import shutil
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
+from multiprocessing import get_context
 from pathlib import Path
-from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
-import torch
-
-import fedlightning
-from fedlightning.config import load_config
-from fedlightning.dataset import Split
+from benchmarks.timing import fit_command, metrics_in, time_processes
+from benchmarks.works import WORKS, Work
+from fedlightning.cache import cache_root
 from fedlightning.display import table
-from fedlightning.job import Job
 
-ROOT = Path(__file__).parents[1]
-CONFIG = ROOT / "configs" / "feddynst_edge.yaml"
-WORKERS = 2
+PEERS = {"pfl": "pfl-research", "pfl-ours": "pfl-research, our network", "trainer": "a Trainer for each client"}
 
 
 class Timing(NamedTuple):
+    steps: int
     rounds_seconds: float
     process_seconds: float
-    steps: int
+    peak_mib: float
     accuracy: float
 
 
-def export_work(flags: list[str], path: Path) -> None:
-    """Store the samples, draws and static graph that our run will use, for pfl."""
-    settings, _ = load_config(CONFIG, flags)
-    job = Job.build(settings, fedlightning.prepare(CONFIG, flags), perf_counter())
-    tests = [shard.tensors(Split.GLOBAL_TEST) for shard in job.shards]
-    work = {
-        "samples": [shard.tensors(Split.TRAIN) for shard in job.shards],
+def export_work(work: Work, flags: list[str], device: str, path: Path) -> None:
+    """Store the samples, draws and model that our run will use, for the peers."""
+    import torch
+
+    from fedlightning.config import load_config
+    from fedlightning.dataset import Split
+    from fedlightning.job import Job
+
+    settings, _ = load_config(work.config, work.flags + flags, ["benchmarks"])
+    job = Job.build(settings, settings.deal(settings.data.load(settings.seed)), perf_counter())
+    model, draws = job.federation.model, job.federation.plan.clients
+    tests = [shard.tensors(job.clients.test_split) for shard in job.shards]
+    stored = {
+        "samples": {client: job.shards[client].tensors(Split.TRAIN) for client in set().union(*draws)},
         "test": [torch.cat(parts) for parts in zip(*tests, strict=True)],
-        "draws": job.federation.plan.clients,
-        "static_graph": job.federation.model.heat_maps()["static graph"],
+        "draws": draws,
+        "model": type(model).__name__,
+        "settings": dict(model.hparams),
+        "state": model.state_dict(),
+        "static_graph": model.heat_maps().get("static graph"),
         "local": asdict(settings.local),
+        "device": device,
     }
-    torch.save(work, path)
+    torch.save(stored, path)
 
 
-def time_ours(flags: list[str], folder: Path) -> Timing:
-    command = [sys.executable, "-m", "fedlightning", "fit", f"--config={CONFIG}", *flags, f"--out={folder / 'run'}"]
-    started = perf_counter()
-    subprocess.run(command, check=True, capture_output=True)
-    seconds, metrics = perf_counter() - started, json.loads((folder / "run" / "metrics.json").read_text())
-    return Timing(metrics["seconds"]["train"], seconds, metrics["steps"], metrics["test"]["accuracy"])
+def time_ours(work: Work, flags: list[str], run: Path, **variables: object) -> Timing:
+    seconds, peak_mib = time_processes([fit_command(work, flags, run)], **variables)
+    metrics = metrics_in(run)
+    return Timing(metrics["steps"], metrics["seconds"]["train"], seconds, peak_mib, metrics["test"]["accuracy"])
 
 
-def time_pfl(python: Path, folder: Path) -> Timing:
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-        "OMP_NUM_THREADS": "1",
-        "PFL_PYTORCH_DEVICE": "cpu",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    started = perf_counter()
-    commands = [[python, "-m", "benchmarks.pfl_worker", folder, str(rank), str(WORKERS)] for rank in range(WORKERS)]
-    workers = [subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL) for command in commands]
-    if any([worker.wait() for worker in workers]):  # noqa: C419 - wait for all
-        sys.exit("A pfl worker failed.")
-    seconds = perf_counter() - started
-    results = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(WORKERS)]
-    steps = sum(result["steps"] for result in results)
-    return Timing(max(result["seconds"] for result in results), seconds, steps, results[0]["accuracy"])
+def time_peer(python: Path, peer: str, workers: int, folder: Path) -> Timing:
+    commands = [[python, "-m", "benchmarks.peer", folder, peer, rank, workers] for rank in range(workers)]
+    seconds, peak_mib = time_processes(commands, OMP_NUM_THREADS=1)
+    results = [json.loads((folder / f"{peer}.{rank}.json").read_text()) for rank in range(workers)]
+    steps, rounds_seconds = sum(result["steps"] for result in results), max(result["seconds"] for result in results)
+    return Timing(steps, rounds_seconds, seconds, peak_mib, results[0]["accuracy"])
+
+
+def compare(work: Work, arguments: argparse.Namespace, flags: list[str], folder: Path) -> str:
+    device, workers = arguments.accelerator, arguments.workers
+    flags = [*flags, f"--accelerator={device}", f"--devices={workers if device == 'cpu' else 1}"]
+    with ProcessPoolExecutor(1, get_context("spawn")) as apart:  # a child's peak memory starts from its parent's
+        apart.submit(export_work, work, flags, device, folder / "work.pt").result()
+    timings = {}
+    if arguments.cold:  # the samples stay cached, as the peers are given theirs
+        shutil.rmtree(cache_root() / "steps", ignore_errors=True)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+        timings["fedlightning, cold"] = time_ours(work, flags, folder / "cold")
+    ours = timings["fedlightning"] = time_ours(work, flags, folder / "warm")
+    for peer in arguments.peers:
+        timings[PEERS[peer]] = time_peer(arguments.peer_python.absolute(), peer, workers, folder)
+
+    rows: list[list[object]] = [["", "rounds (s)", "× ours", "process (s)", "× ours", "peak MiB", "accuracy"]]
+    for name, (steps, rounds, process, peak_mib, accuracy) in timings.items():
+        if steps != ours.steps:
+            sys.exit(f"Not the same work: {ours.steps:,} steps here, and {steps:,} in {name}.")
+        figures = rounds, rounds / ours.rounds_seconds, process, process / ours.process_seconds
+        rows.append([name, *(f"{figure:.2f}" for figure in figures), f"{peak_mib:,.0f}", f"{accuracy:.3f}"])
+    phases = ", ".join(f"{name} {value:.2f}" for name, value in metrics_in(folder / "warm")["seconds"].items())
+    return f"{work.title} (simulated): {ours.steps:,} steps each, on {device}\n{table(rows)}\nOur seconds: {phases}\n"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pfl-python", type=Path, required=True, help="a Python that has pfl and torch")
-    parser.add_argument("--repeats", type=int, default=3, help="pairs of runs, each with another seed")
-    parser.add_argument("--rounds", type=int, default=20)
-    arguments = parser.parse_args()
-
-    rows: list[list[object]] = [["", "steps", "rounds (s)", "process (s)", "simulated test accuracy"]]
-    ratios = []
-    for seed in range(arguments.repeats):
-        flags = [f"--seed={seed}", f"--rounds={arguments.rounds}", f"--devices={WORKERS}"]
-        flags += ["--strategy=FedAvg", "--accelerator=cpu", "--compile=true"]
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            export_work(flags, folder / "work.pt")
-            ours, pfl = time_ours(flags, folder), time_pfl(arguments.pfl_python.absolute(), folder)
-        if ours.steps != pfl.steps:
-            sys.exit(f"Not the same work: {ours.steps} steps here, {pfl.steps} in pfl.")
-        for label, run in (("fedlightning", ours), ("pfl-research", pfl)):
-            figures = f"{run.rounds_seconds:.1f}", f"{run.process_seconds:.1f}", f"{run.accuracy:.3f}"
-            rows.append([f"seed {seed}, {label}", run.steps, *figures])
-        ratios.append((pfl.rounds_seconds / ours.rounds_seconds, pfl.process_seconds / ours.process_seconds))
-    rounds, process = map(median, zip(*ratios, strict=True))
-    print(f"{table(rows)}\n\nMedian ratio: rounds {rounds:.2f}×, whole process {process:.2f}×")
-    print("The accuracy is of the best round here, and of the last round in pfl.")
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--peer-python", type=Path, default=Path(sys.executable), help="one with pfl and lightning")
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--workers", type=int, default=2, help="processes; on a GPU, the peers' share it")
+    parser.add_argument("--cold", action=argparse.BooleanOptionalAction, default=True, help="also run with no cache")
+    arguments, flags = parser.parse_known_args()
+    os.environ["FEDLIGHTNING_CACHE"] = str(cache_root() / "benchmark")
+    for name in arguments.works:
+        with tempfile.TemporaryDirectory() as folder:
+            print(compare(WORKS[name], arguments, flags, Path(folder)), flush=True)
+    print("The accuracy is of the best round here, and of the last round in the peers.")
 
 
 if __name__ == "__main__":

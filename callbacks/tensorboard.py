@@ -7,11 +7,10 @@ from typing import Any
 import pandas as pd
 from torch.utils.tensorboard import SummaryWriter
 
+from fedlightning.federation.evaluation import CLIENTS_IN_DETAIL
 from fedlightning.federation.records import Callback, Plan, Progress, RoundReport
 
 from .pictures import heat_map
-
-_CLIENTS_SHOWN = 64  # with curves or a row of the picture each; metrics.json has them all
 
 
 class TensorBoard(Callback):
@@ -24,7 +23,7 @@ class TensorBoard(Callback):
         self, folder: Path, simulated: bool, label_counts: pd.DataFrame, matrices: Mapping[str, pd.DataFrame] | None
     ) -> None:
         self.folder, self.simulated = folder, simulated
-        self.label_counts = label_counts.head(_CLIENTS_SHOWN)
+        self.label_counts = label_counts.head(CLIENTS_IN_DETAIL)
         self.matrices = {} if matrices is None else {"samples by client and class": self.label_counts, **matrices}
 
     def on_fit_start(self, plan: Plan, progress: Progress) -> None:
@@ -38,6 +37,9 @@ class TensorBoard(Callback):
         self._add("validation", report.validation.pooled, progress.round)
         self._add("loss", report.losses, progress.round)
         self._add("updates", {"left_out": float(len(report.left_out))}, progress.round)
+        for rank, use in enumerate(report.devices):
+            seconds = {"busy": use.busy_seconds, "idle": use.idle_seconds}
+            self._add("device_seconds", seconds, progress.round, f"rank {rank}")
         shown = self.label_counts.index
         for client in shown:
             self._add("client_validation", report.validation.clients[client], progress.round, client)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fedlightning import display
 from fedlightning.errors import UserError, require
+from fedlightning.launchers import leads
 
 log = logging.getLogger("fedlightning")
 
@@ -24,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if getattr(arguments, "data_path", None) is not None:
             flags.append(f"--data.path={arguments.data_path}")
         encoding = sys.stdout.encoding or "utf-8"
-        print(arguments.command(arguments, flags).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        if result := arguments.command(arguments, flags):
+            print(result.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except BrokenPipeError:  # the reader has seen enough, as `head` does
         sys.stdout = None
     except (UserError, OSError) as error:
@@ -45,9 +47,10 @@ def _fit(arguments: argparse.Namespace, flags: list[str]) -> str:
     config, allow_import = arguments.config, arguments.allow_import
     if arguments.print_config:
         return dump_config(load_config(config, flags, allow_import)[1]).rstrip()
-    return display.scores_table(
-        fit(config, flags, out=arguments.out, resume=arguments.resume, allow_import=allow_import)
-    )
+    if not leads():
+        log.setLevel(logging.ERROR)
+    metrics = fit(config, flags, out=arguments.out, resume=arguments.resume, allow_import=allow_import)
+    return display.scores_table(metrics) if metrics else ""
 
 
 def _prepare(arguments: argparse.Namespace, flags: list[str]) -> str:

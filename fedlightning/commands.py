@@ -10,7 +10,7 @@ from typing import Any
 from fedlightning import runs
 from fedlightning.checkpoint import load_checkpoint
 from fedlightning.config import Config, load_config
-from fedlightning.config_files import Overrides, changed_settings, dump_config, read_yaml
+from fedlightning.config_files import Overrides, changed_settings, dump_config, flatten, read_yaml
 from fedlightning.datamodules.clients import Clients, digest_of
 from fedlightning.datamodules.sources import Table
 from fedlightning.datamodules.splits import sample_hashes
@@ -20,13 +20,14 @@ from fedlightning.federation.evaluation import final_scores
 from fedlightning.federation.ranks import choose_devices, pinned_threads, single_rank
 from fedlightning.federation.shards import ResidentShards
 from fedlightning.job import Job, score_reference, stored_encoder
+from fedlightning.launchers import leads
 from fedlightning.reports import report
 from fedlightning.tables.encoding import TableEncoder
 
 log = logging.getLogger(__name__)
 
-# A resumed run keeps its compile decision, and compares the data themselves, wherever they lie.
-FREE_ON_RESUME = ("name", "devices", "accelerator", "compile", "data.path", "data.test_path")
+# A resumed run keeps its path of the step, and compares the data themselves, wherever they lie.
+FREE_ON_RESUME = ("name", "devices", "accelerator", "compile", "stack", "data.path", "data.test_path")
 
 
 def prepare(config: str | Path, overrides: Overrides = (), *, allow_import: Sequence[str] = ()) -> Clients:
@@ -50,7 +51,7 @@ def fit(
     quiet: bool = False,
     allow_import: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Prepare, train and test. Gives what `metrics.json` holds.
+    """Prepare, train and test. Gives what `metrics.json` holds; under torchrun or srun, on rank 0 alone.
 
     Args:
         config: A YAML file.
@@ -63,12 +64,17 @@ def fit(
     started = perf_counter()
     settings, resolved = load_config(config, overrides, allow_import)
     # Whatever can be refused is, before the data are read.
-    run = runs.choose_folder(settings.name, out, resume)
-    if run.config.exists():
+    run = runs.choose_folder(settings.name, out, resume) if leads() else runs.RunFolder(Path())
+    if leads() and run.config.exists():
         _check_resumable(run, settings, resolved)
     choose_devices(settings.accelerator, settings.devices, useful=1)
     clients = _deal(settings, settings.data.load(settings.seed))
     job = None if settings.reference else Job.build(settings, clients, started)
+    same = {key: value for key, value in flatten(resolved).items() if key not in FREE_ON_RESUME}
+    if not leads():
+        if job:
+            job.launch(run, same, quiet)
+        return {}
     with runs.claim_folder(settings.name, out, resume) as run:
         if job and run.checkpoint("last").exists():
             job.restore(run)
@@ -76,7 +82,7 @@ def fit(
         runs.write_whole(run.config, dump_config(resolved).encode())
         try:
             if job:
-                job.launch(run, quiet)
+                job.launch(run, same, quiet)
             else:
                 run.write_metrics(score_reference(settings, clients, started))
         except KeyboardInterrupt:

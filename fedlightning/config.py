@@ -42,9 +42,11 @@ _LOWER_CASE = (
     "compile",
     "devices",
     "optimizer",
+    "precision",
     "reference",
     "scaling",
     "schedule",
+    "stack",
 )
 
 
@@ -73,6 +75,7 @@ class Config:
         devices: GPUs or CPU processes. With auto, as many as there are and a round can use.
         threads: Threads in each process. Results on a CPU depend on this, and not on devices.
         compile: Compile the training step. With auto, for runs of 2,000 steps or more.
+        stack: How many clients take their steps as one. With auto, several where a round has many small ones.
     """
 
     data: Source
@@ -94,6 +97,7 @@ class Config:
     devices: int | Literal["auto"] = "auto"
     threads: int = 1
     compile: bool | Literal["auto"] = "auto"
+    stack: int | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
         plain = self.name.strip(" .") and not re.search(r"[/\\\x00-\x1f]", self.name)
@@ -104,7 +108,7 @@ class Config:
             self.patience is None or self.patience >= 1, f"patience is {self.patience}; it must be 1 or more, or null."
         )
         require(0 < self.participation <= 1, f"participation is {self.participation}; it must be above 0, up to 1.")
-        for name, count in {"devices": self.devices, "threads": self.threads}.items():
+        for name, count in {"devices": self.devices, "threads": self.threads, "stack": self.stack}.items():
             fits = count == "auto" or 1 <= int(count) <= _MAX_PROCESSES
             require(fits, f"{name} is {count}; it must lie between 1 and {_MAX_PROCESSES}.")
 

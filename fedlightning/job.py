@@ -14,28 +14,30 @@ from threadpoolctl import threadpool_limits
 
 from fedlightning import runs
 from fedlightning.audit import audit
-from fedlightning.callbacks import Checkpoints, ProgressLines, TensorBoard
-from fedlightning.checkpoint import load_checkpoint, unpack_progress
+from fedlightning.callbacks import Checkpoints, DeviceLog, ProgressLines, TensorBoard
+from fedlightning.checkpoint import load_checkpoint, pack_progress, unpack_progress
 from fedlightning.config import Config
 from fedlightning.datamodules.clients import Clients
 from fedlightning.datamodules.controls import Control
 from fedlightning.datamodules.shard import ClientShard, Encoder
 from fedlightning.dataset import Split
-from fedlightning.errors import require
+from fedlightning.errors import UserError, require
 from fedlightning.federation.evaluation import final_scores
+from fedlightning.federation.exchange import gather
+from fedlightning.federation.planning import STEPS_WORTH_COMPILING, can_stack, make_plan, stack_that_pays
 from fedlightning.federation.ranks import choose_devices, launch, pinned_threads, single_rank
-from fedlightning.federation.records import Callback, Progress
-from fedlightning.federation.rounds import Federation, make_plan
+from fedlightning.federation.records import Callback, Plan, Progress
+from fedlightning.federation.rounds import Federation, announce
 from fedlightning.federation.shards import ResidentShards
 from fedlightning.federation.step import read_state
+from fedlightning.launchers import leads, outside_launch
+from fedlightning.models import Classifier
 from fedlightning.models.references import Reference
 from fedlightning.seeds import Purpose, torch_seed
 from fedlightning.tables.encoding import TableEncoder
 from fedlightning.traffic.scaling import WindowScaler
 
 log = logging.getLogger(__name__)
-
-_STEPS_WORTH_COMPILING = 2000
 
 
 @dataclass
@@ -64,9 +66,12 @@ class Job:
         plan = make_plan(
             shards, settings.strategy, settings.local, settings.rounds, settings.participation, seed, settings.patience
         )
-        compiled = sum(plan.steps) >= _STEPS_WORTH_COMPILING if settings.compile == "auto" else settings.compile
+        compiled = sum(plan.steps) >= STEPS_WORTH_COMPILING if settings.compile == "auto" else settings.compile
         state = read_state(model)
-        progress, about = Progress(state, state, state, compiled), _about(settings, clients)
+        progress, about = (
+            Progress(state, state, state, compiled, _stack(settings, model, shards, plan)),
+            _about(settings, clients),
+        )
         progress.seconds["prepare"] = perf_counter() - started
         facts = {
             "windows": dataset.windows,
@@ -89,26 +94,32 @@ class Job:
         self.progress.seconds["prepare"] += preparing
         log.info("Resuming %s after round %d.", run.path, self.progress.round)
 
-    def launch(self, run: runs.RunFolder, quiet: bool) -> None:
-        """Train and test on all ranks. A quiet run shows no progress, and draws no pictures."""
+    def launch(self, run: runs.RunFolder, same: dict[str, Any], quiet: bool) -> None:
+        """Train and test on all ranks. A quiet run shows no progress, and draws no pictures.
+
+        Ranks that a launcher started must agree on the values in `same`, and on the data.
+        """
         model, plan, dataset = self.federation.model, self.federation.plan, self.clients.dataset
         kind, devices = choose_devices(self.settings.accelerator, self.settings.devices, max(map(len, plan.clients)))
         sizes = [size for shard in self.shards if (size := shard.size(Split.TRAIN))]
+        ranks = started.ranks if (started := outside_launch()) else devices
         log.info(
             f"Training {type(model).__name__} with {type(self.settings.strategy).__name__} on "
             f"{sum(sizes):,} samples of {len(sizes):,} clients: "
-            f"up to {sum(plan.steps):,} steps in {plan.rounds} rounds, on {devices} × {kind}."
+            f"up to {sum(plan.steps):,} steps in {plan.rounds} rounds, on {ranks} × {kind}."
         )
         names = [feature.name for feature in dataset.features]
         matrices = {title: pd.DataFrame(matrix.numpy(), names, names) for title, matrix in model.heat_maps().items()}
         callbacks: list[Callback] = [
             TensorBoard(run.path, dataset.simulated, self.clients.label_counts(), None if quiet else matrices),
+            DeviceLog(run),
             Checkpoints(run, model, self.facts),
         ]
         if not quiet:  # last, so that a round on the screen is a round on the disk
             callbacks.append(ProgressLines(dataset.simulated))
         threads, split = self.settings.threads, self.clients.test_split
-        rank = _Rank(self.federation, self.shards, self.progress, threads, split, self.about, run, time())
+        same = same | {"the digest of the data": self.facts["data"]}
+        rank = _Rank(self.federation, self.shards, self.progress, threads, split, self.about, same, run, time())
         launch(rank, kind, devices, callbacks, threads)
 
 
@@ -122,13 +133,16 @@ class _Rank:
     threads: int
     test_split: Split
     about: dict[str, Any]
+    same: dict[str, Any]
     run: runs.RunFolder
     launched: float
 
     def __call__(self, fabric: Fabric) -> None:
-        progress, data = self.progress, ResidentShards(self.shards, fabric.device)
+        progress = self._join(fabric) if outside_launch() else self.progress
+        data = ResidentShards(self.shards, fabric.device)
         earlier_seconds = sum(progress.seconds.values())
-        with pinned_threads(self.threads):
+        gpus = [fabric.device] * (fabric.device.type == "cuda")
+        with pinned_threads(self.threads), torch.random.fork_rng(gpus):
             self.federation.run(fabric, data, progress)
             with progress.timing("evaluate"):
                 scores = final_scores(fabric, self.federation.model, data, self.test_split)
@@ -139,12 +153,26 @@ class _Rank:
                 "best_round": progress.best_round,
                 "steps": progress.steps,
                 "compiled": progress.compiled,
-                "seconds": progress.seconds | {"total": earlier_seconds + time() - self.launched},
+                "stack": progress.stack,
+                "seconds": progress.seconds,
                 **scores,
                 "history": progress.history,
             }
-            fabric.call("on_fit_end", metrics)
+            announce(fabric, progress, "on_fit_end", metrics)
+            total = earlier_seconds + time() - self.launched
+            metrics["seconds"] = progress.seconds | {"logging": progress.logging_seconds, "total": total}
             self.run.write_metrics(metrics)
+
+    def _join(self, fabric: Fabric) -> Progress:
+        """Ranks on other machines have read their own config and data. They go on from where rank 0 stands."""
+        (first, packed), *others = gather(fabric, (self.same, leads() and pack_progress(self.progress)))
+        for rank, (same, _) in enumerate(others, 1):
+            for key in (key for key in first | same if first.get(key) != same.get(key)):
+                raise UserError(
+                    f"On rank {rank}, {key} is {same.get(key)}, but on rank 0 it is {first.get(key)}. "
+                    "Give every machine the same settings and data."
+                )
+        return unpack_progress(packed)
 
 
 def score_reference(settings: Config, clients: Clients, started: float) -> dict[str, Any]:
@@ -159,8 +187,19 @@ def score_reference(settings: Config, clients: Clients, started: float) -> dict[
         scores = final_scores(fabric, model, ResidentShards(shards, fabric.device), clients.test_split)
     ended = perf_counter()
     seconds = {"prepare": prepared - started, "compile": 0.0, "train": trained - prepared, "evaluate": ended - trained}
-    no_rounds = {"rounds": 0, "best_round": None, "steps": 0, "compiled": False}
-    return about | no_rounds | {"seconds": seconds | {"total": ended - started}, **scores, "history": []}
+    no_rounds = {"rounds": 0, "best_round": None, "steps": 0, "compiled": False, "stack": 1}
+    return (
+        about | no_rounds | {"seconds": seconds | {"logging": 0.0, "total": ended - started}, **scores, "history": []}
+    )
+
+
+def _stack(settings: Config, model: Classifier, shards: list[ClientShard], plan: Plan) -> int:
+    if not can_stack(model, settings.strategy, plan):
+        if settings.stack not in ("auto", 1):
+            log.warning("The step cannot be stacked with batch norm, or with a strategy's own batch sizes.")
+        return 1
+    kind = choose_devices(settings.accelerator, settings.devices, useful=1)[0]
+    return stack_that_pays(model, shards, settings.local, plan, kind) if settings.stack == "auto" else settings.stack
 
 
 def _encode(settings: Config, clients: Clients) -> tuple[Encoder, list[ClientShard]]:

@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import fedlightning
 from fedlightning.cli import main
+from fedlightning.datamodules.shard import ClientShard
 from fedlightning.errors import UserError
-from fedlightning.federation.local import LocalTrainer
 from fedlightning.models import FedDynST, RBTNet
 from tests.samples import write_table, write_window_folders
 
@@ -65,6 +65,10 @@ def assert_same_result(folder, other):
     assert metrics_of(folder) | {"seconds": 0} == metrics_of(other) | {"seconds": 0}
 
 
+def devices_of(folder):
+    return [json.loads(line) for line in (folder / "devices.jsonl").read_text().splitlines()]
+
+
 def events_of(folder):
     return EventAccumulator(str(folder)).Reload()
 
@@ -76,7 +80,8 @@ def test_a_run_learns_and_reports_it(run):
     assert metrics["clients"]["site-3"]["auc"] is None  # benign only
     batches = {"site-0": 8, "site-1": 5, "site-2": 3, "site-3": 2}
     assert metrics["steps"] == sum(2 * batches[name] for entry in metrics["history"] for name in entry["clients"])
-    *phases, total = metrics["seconds"].values()
+    *phases, logging, total = metrics["seconds"].values()
+    assert 0 < logging < total
     assert 0 < sum(phases) <= total
 
 
@@ -117,6 +122,27 @@ def test_weights_are_bit_equal_on_any_number_of_processes(run, small, tmp_path, 
     assert_same_result(run, tmp_path)
 
 
+def test_each_round_logs_which_rank_trained_which_client(small, tmp_path):
+    metrics = fedlightning.fit(FLAD, small | {"devices": 2}, out=tmp_path)
+    for logged, entry in zip(devices_of(tmp_path), metrics["history"], strict=True):
+        first, second = logged["ranks"]
+        assert sorted(first["clients"] + second["clients"]) == entry["clients"]
+        assert first["busy_seconds"] + first["idle_seconds"] == pytest.approx(
+            second["busy_seconds"] + second["idle_seconds"]
+        )
+        assert min(first["idle_seconds"], second["idle_seconds"]) == 0
+    assert len(events_of(tmp_path).Scalars("device_seconds/busy/rank 1")) == 4
+
+
+def test_many_small_clients_are_stacked_with_the_same_weights_on_any_number_of_processes(tmp_path):
+    data = {"data.path": write_window_folders(tmp_path, sizes=(900, 900, 900)), "model": "LucidCNN"}
+    settings = SMALL | data | {"partition": "IID", "partition.clients": 70, "participation": 0.5}
+    assert fedlightning.fit(FLAD, settings, out=tmp_path / "one", quiet=True)["stack"] == 10
+    fedlightning.fit(FLAD, settings | {"devices": 3, "rounds": 2}, out=tmp_path / "three", quiet=True)
+    fedlightning.fit(FLAD, settings | {"devices": 2, "stack": 1}, out=tmp_path / "three", quiet=True, resume=True)
+    assert_same_result(tmp_path / "one", tmp_path / "three")
+
+
 def start(settings, *more, **options):
     command = [sys.executable, "-m", "fedlightning", "fit", f"--config={FLAD}", *flags(settings), *more]
     return subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True, **options)
@@ -134,6 +160,7 @@ def test_a_killed_run_resumes_bit_equal_on_another_number_of_processes(small, tm
         assert "Resuming" in process.communicate()[1]
     assert_same_result(tmp_path / "whole", tmp_path / "killed")
     assert [event.step for event in events_of(tmp_path / "killed").Scalars("loss/total")] == list(range(1, 26))
+    assert [entry["round"] for entry in devices_of(tmp_path / "killed")] == list(range(1, 26))
 
 
 def test_an_interrupt_says_how_to_resume_and_ends_the_ranks(small, tmp_path):
@@ -164,12 +191,13 @@ def test_a_run_is_neither_overwritten_nor_resumed_with_other_settings_or_data(ru
 
 
 def test_an_update_that_is_not_finite_is_left_out_and_reported(small, tmp_path, monkeypatch, caplog):
-    train = LocalTrainer.train
+    tensors = ClientShard.tensors
 
-    def diverge(self, start, samples, *rest):
-        return train(self, start, (samples[0] * (torch.inf if len(samples[1]) == 140 else 1), samples[1]), *rest)
+    def diverging(self, split):
+        x, y = tensors(self, split)
+        return x * (torch.inf if len(y) == 140 else 1), y
 
-    monkeypatch.setattr(LocalTrainer, "train", diverge)
+    monkeypatch.setattr(ClientShard, "tensors", diverging)
     metrics = fedlightning.fit(FLAD, small | {"participation": 1}, out=tmp_path)
     assert [entry["left_out"] for entry in metrics["history"]] == [["site-1"]] * 4
     assert "Round 4 leaves out the update of 'site-1'" in caplog.text
@@ -183,9 +211,9 @@ def test_a_run_without_any_finite_update_fails(small, tmp_path):
 
 @pytest.mark.slow
 def test_without_a_compiler_the_run_is_eager_and_says_so(run, small, tmp_path):
-    environment = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    environment = os.environ | {"CXX": "no-such-compiler", "FEDLIGHTNING_CACHE": str(tmp_path / "cache")}
     with start(small | {"compile": True, "devices": 2, "out": tmp_path / "run"}, env=environment) as process:
-        assert process.communicate()[1].count("Training eagerly") == 1
+        assert process.communicate()[1].count("cannot be compiled") == 1
     assert_same_result(run, tmp_path / "run")
 
 

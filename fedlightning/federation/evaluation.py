@@ -1,6 +1,6 @@
 """Scoring a model on the clients' samples, spread over the ranks."""
 
-from collections.abc import Sequence
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import torch
@@ -15,15 +15,14 @@ from fedlightning.models.metrics import Scorer, Scores, curves
 from fedlightning.models.references import Reference
 
 _BATCH_SIZE = 512
+CLIENTS_IN_DETAIL = 64  # with more, a round gives no client's AUC, which takes longer than its predictions
 
 
 class Predictions(NamedTuple):
+    """For all clients' samples, one client after another."""
+
     logits: Tensor
     y: Tensor
-
-    @classmethod
-    def pool(cls, parts: Sequence["Predictions"]) -> "Predictions":
-        return cls(torch.cat([part.logits for part in parts]), torch.cat([part.y for part in parts]))
 
 
 class Evaluation(NamedTuple):
@@ -34,36 +33,40 @@ class Evaluation(NamedTuple):
 
 
 @torch.no_grad()
-def predict(fabric: Fabric, model: Classifier | Reference, data: ResidentShards, split: Split) -> list[Predictions]:
-    """Every client's predictions for one split, on every rank."""
+def predict(fabric: Fabric, model: Classifier | Reference, data: ResidentShards, split: Split) -> Predictions:
+    """The predictions for one split, on every rank."""
     model.eval()
+    sizes = data.sizes[split]
+    # Small clients share a batch. Like the groups that train, these blocks do not depend on the ranks.
+    starts = zip(accumulate(sizes, initial=0), range(len(sizes)), strict=False)
+    blocks = [[client for _, client in block] for _, block in groupby(starts, lambda start: start[0] // _BATCH_SIZE)]
 
-    def for_client(client: int) -> Predictions:
-        x, y = data.get(client, split)
+    def for_block(index: int) -> tuple[Tensor, Tensor]:
+        x, y = data.get(blocks[index], split)
         logits = [model(batch) for batch in x.split(_BATCH_SIZE)] if len(y) else [x.new_zeros(0, len(model.classes))]
-        return Predictions(torch.cat(logits).cpu(), y.cpu())
+        return torch.cat(logits).cpu(), y.cpu()
 
-    sizes = {client: shard.size(split) for client, shard in enumerate(data.shards)}
-    return list(spread(fabric, sizes, for_client).values())
+    costs = {index: sum(sizes[client] for client in block) for index, block in enumerate(blocks)}
+    return Predictions(*map(torch.cat, zip(*spread(fabric, costs, for_block).values(), strict=True)))
 
 
-def evaluate(fabric: Fabric, scorer: Scorer, data: ResidentShards, predictions: list[Predictions]) -> Evaluation:
-    tasks = [*predictions, Predictions.pool(predictions)]  # a mean of the clients' F1 is not the pooled F1
-    sizes = {index: len(task.y) + 1 for index, task in enumerate(tasks)}
-    *clients, pooled = spread(fabric, sizes, lambda index: scorer.score(*tasks[index])).values()
+def validate(fabric: Fabric, model: Classifier, data: ResidentShards) -> Evaluation:
+    scorer, found = Scorer(model.classes), predict(fabric, model, data, Split.VALIDATION)
+    clients = scorer.score_each(*found, data.sizes[Split.VALIDATION], auc=len(data.shards) <= CLIENTS_IN_DETAIL)
+    pooled = scorer.score(*found)  # a mean of the clients' F1 is not the pooled F1
     return Evaluation(pooled, {shard.name: scores for shard, scores in zip(data.shards, clients, strict=True)})
 
 
 def final_scores(fabric: Fabric, model: Classifier | Reference, data: ResidentShards, split: Split) -> Scores:
     """Scores on each client's test samples, and on `split`, which is the global test set."""
     scorer, own = Scorer(model.classes), predict(fabric, model, data, Split.TEST)
-    by_client = evaluate(fabric, scorer, data, own).clients
-    logits, y = Predictions.pool(own if split == Split.TEST else predict(fabric, model, data, split))
+    by_client = zip(data.shards, scorer.score_each(*own, data.sizes[Split.TEST], auc=True), strict=True)
+    logits, y = own if split == Split.TEST else predict(fabric, model, data, split)
     new = ~torch.cat([shard.copied(split) for shard in data.shards])
     scores = {
         "test": scorer.score(logits, y),
         "test_without_copies": scorer.score(logits[new], y[new]),
-        "clients": {s.name: by_client[s.name] for s in data.shards if s.size(Split.TRAIN) + s.size(Split.TEST)},
+        "clients": {shard.name: found for shard, found in by_client if shard.size(Split.TRAIN) + found["samples"]},
         "curves": curves(logits, y, model.classes),
     }
     if model.classes == WINDOW_CLASSES:

@@ -1,6 +1,5 @@
 """Starting a process per device with Fabric, and sharing work between them."""
 
-import heapq
 import multiprocessing
 import os
 import sys
@@ -14,10 +13,13 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import torch
 from lightning.fabric import Fabric
-from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from lightning.fabric.strategies import DDPStrategy
 
 from fedlightning.errors import UserError, require
+from fedlightning.federation.exchange import gather
+from fedlightning.federation.placement import place
+from fedlightning.launchers import outside_launch
 
 Accelerator = Literal["auto", "cpu", "cuda", "gpu"]
 Result = TypeVar("Result")
@@ -26,6 +28,12 @@ Result = TypeVar("Result")
 def choose_devices(accelerator: Accelerator, wanted: int | Literal["auto"], useful: int) -> tuple[str, int]:
     """The kind of device and how many: those wanted, or all there are, up to the number that a round can use."""
     gpus = torch.cuda.device_count()
+    if started := outside_launch():
+        require(
+            wanted in ("auto", started.local_ranks),
+            f"devices is {wanted}, but {started.launcher} starts {started.local_ranks} on a machine. Leave it out.",
+        )
+        wanted = started.local_ranks
     if accelerator == "cpu" or (accelerator == "auto" and not gpus):
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         return "cpu", min(cores, useful) if wanted == "auto" else wanted
@@ -49,12 +57,20 @@ def single_rank(kind: str, callbacks: Sequence[object] = ()) -> Fabric:
 def launch(
     function: Callable[[Fabric], None], kind: str, devices: int, callbacks: Sequence[object], threads: int = 1
 ) -> None:
-    """Run the function on every rank, and wait for them. One rank runs in this process."""
+    """Run the function on every rank, and wait for them. A lone rank, or one that a launcher started, runs here."""
+    if started := outside_launch():
+        cluster = SLURMEnvironment(auto_requeue=False) if started.launcher == "srun" else TorchElasticEnvironment()
+        joined = _SeparateModels(cluster_environment=cluster, process_group_backend="gloo")
+        machines = started.ranks // started.local_ranks
+        Fabric(
+            accelerator=kind, strategy=joined, devices=devices, num_nodes=machines, callbacks=list(callbacks)
+        ).launch(function)
+        return
     if devices == 1:
         function(single_rank(kind, callbacks))
         return
     with tempfile.TemporaryDirectory(prefix="fedlightning-") as folder:
-        strategy = _SeparateModels(Path(folder, "store"), start_method(threads))
+        strategy = _OneMachine(Path(folder, "store"), start_method(threads))
         others = set(multiprocessing.active_children())
         try:
             Fabric(accelerator=kind, strategy=strategy, devices=devices, callbacks=list(callbacks)).launch(function)
@@ -81,17 +97,6 @@ def pinned_threads(threads: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def place(costs: Mapping[int, int], ranks: int) -> list[list[int]]:
-    """Each rank's tasks: the costliest first, each on the rank with the least work so far."""
-    placed: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks)]
-    for task in sorted(costs, key=lambda task: (-costs[task], task)):
-        load, rank = loads[0]
-        placed[rank].append(task)
-        heapq.heapreplace(loads, (load + costs[task], rank))
-    return placed
-
-
 def spread(fabric: Fabric, costs: Mapping[int, int], work: Callable[[int], Result]) -> dict[int, Result]:
     """Do each task on one rank. Every rank gets all results, in task order."""
     mine = {task: work(task) for task in place(costs, fabric.world_size)[fabric.global_rank]}
@@ -99,27 +104,22 @@ def spread(fabric: Fabric, costs: Mapping[int, int], work: Callable[[int], Resul
     return {task: results[task] for task in sorted(costs)}
 
 
-def gather(fabric: Fabric, value: Result) -> list[Result]:
-    """Every rank's value, in rank order."""
-    values = [value] * fabric.world_size
-    if fabric.world_size > 1:
-        torch.distributed.all_gather_object(values, value)
-    return values
-
-
 class _SeparateModels(DDPStrategy):
-    """Ranks on one machine that meet through a private file and talk over loopback alone.
+    """Each rank trains other clients, so no module is wrapped: DDP would average their gradients.
 
-    Each trains other clients, so no module is wrapped: DDP would average their gradients. What they exchange is
-    aggregated on the CPU, so gloo serves GPUs too.
+    What ranks exchange is aggregated on the CPU, so gloo serves GPUs too.
     """
+
+    def setup_module(self, module: Any) -> Any:
+        return module
+
+
+class _OneMachine(_SeparateModels):
+    """Ranks that meet through a private file and talk over loopback alone."""
 
     def __init__(self, store: Path, start_method: Literal["fork", "spawn"]) -> None:
         super().__init__(cluster_environment=LightningEnvironment(), start_method=start_method)
         self.store = store
-
-    def setup_module(self, module: Any) -> Any:
-        return module
 
     def _setup_distributed(self) -> None:
         self._set_world_ranks()

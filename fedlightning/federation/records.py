@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from fedlightning.federation.evaluation import Evaluation
 from fedlightning.strategies import ModelState, Update
@@ -35,6 +35,7 @@ class Progress:
     previous: ModelState
     best: ModelState
     compiled: bool
+    stack: int = 1
     round: int = 0
     best_round: int = 0
     improved_round: int = 0  # the last to raise the score itself; a later one may be best by its loss
@@ -42,12 +43,22 @@ class Progress:
     steps: int = 0
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_PHASES, 0.0))
     history: list[dict[str, Any]] = field(default_factory=list)
+    logging_seconds: float = 0.0  # in callbacks; those between two rounds are also part of `train`
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
         start = perf_counter()
         yield
         self.seconds[phase] += perf_counter() - start
+
+
+class DeviceUse(NamedTuple):
+    """A rank's part in a round. It is idle while it waits for the slowest."""
+
+    device: str
+    clients: list[str]
+    busy_seconds: float
+    idle_seconds: float
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,7 @@ class RoundReport:
     updates: dict[str, Update] = field(default_factory=dict)
     figures: dict[str, dict[str, float]] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)  # clients whose update was not finite
+    devices: list[DeviceUse] = field(default_factory=list)  # by rank
 
     @property
     def losses(self) -> dict[str, float]:

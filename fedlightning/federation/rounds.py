@@ -1,47 +1,32 @@
 """The round loop. Every rank runs it, and holds the same global model after each round."""
 
 import logging
-from collections.abc import Sequence
+import math
+import platform
 from dataclasses import dataclass
 from statistics import fmean
+from time import perf_counter
 
 from lightning.fabric import Fabric
 
 from fedlightning.dataset import Split
 from fedlightning.errors import require
-from fedlightning.federation.evaluation import Evaluation, evaluate, predict
-from fedlightning.federation.local import LocalSettings, LocalTrainer
-from fedlightning.federation.ranks import gather, spread
-from fedlightning.federation.records import BestBy, Plan, Progress, RoundReport
-from fedlightning.federation.shards import ResidentShards, Shard
+from fedlightning.federation.evaluation import Evaluation, validate
+from fedlightning.federation.exchange import gather
+from fedlightning.federation.local import LocalSettings
+from fedlightning.federation.paths import Path, Steps, build_steps
+from fedlightning.federation.placement import group, group_costs, place
+from fedlightning.federation.records import BestBy, DeviceUse, Plan, Progress, RoundReport
+from fedlightning.federation.shards import ResidentShards
 from fedlightning.federation.step import state_dict_of
+from fedlightning.federation.trainer import LocalTrainer, Task
 from fedlightning.models import Classifier
-from fedlightning.models.metrics import Scorer
-from fedlightning.seeds import Purpose, generator, torch_seed
-from fedlightning.strategies import Strategy, Update, Workload
+from fedlightning.seeds import Purpose, torch_seed
+from fedlightning.strategies import Strategy, Update
 
 log = logging.getLogger(__name__)
 
-
-def make_plan(
-    shards: Sequence[Shard],
-    strategy: Strategy,
-    local: LocalSettings,
-    rounds: int,
-    participation: float,
-    seed: int,
-    patience: int | None = None,
-) -> Plan:
-    """Draw every round's clients, from those that have training samples."""
-    able = [client for client, shard in enumerate(shards) if shard.size(Split.TRAIN)]
-    draws = [generator(seed, Purpose.CLIENT_DRAW, number) for number in range(1, rounds + 1)]
-    clients = [strategy.choose(able, participation, rng) for rng in draws]
-    sizes = [shard.size(Split.TRAIN) for shard in shards]
-    workloads = [strategy.assign(chosen, {}) for chosen in clients]
-    steps = [sum(_steps(local, work, sizes[client]) for client, work in each.items()) for each in workloads]
-    set_sizes = [local.under(work, sizes[client]).batch_size for client, work in workloads[0].items() if work]
-    # Rounded up, the size is the same for runs with slightly other clients, which then share a compiled step.
-    return Plan(clients, steps, -(-max(set_sizes) // 8) * 8 if set_sizes else local.batch_size, patience)
+_MAX_REPLAYS = 8  # a GPU has as many queues of work, by default
 
 
 @dataclass(frozen=True)
@@ -57,30 +42,39 @@ class Federation:
 
     def run(self, fabric: Fabric, data: ResidentShards, progress: Progress) -> None:
         """Train the rounds that remain, and leave the best round's weights in the model."""
-        trainer = LocalTrainer(self.model.to(fabric.device), self.local)
-        if progress.compiled and not self._over(progress):
-            with progress.timing("compile"):
-                progress.compiled = _compile(fabric, trainer, self.plan.batch_size)
-        announce = fabric.call if fabric.is_global_zero else lambda *_: None
-        announce("on_fit_start", self.plan, progress)
+        self.model.to(fabric.device)
+        with progress.timing("compile"):
+            trainer = None if self._over(progress) else LocalTrainer(self.model, self._steps(fabric, progress), data)
+        announce(fabric, progress, "on_fit_start", self.plan, progress)
         report = RoundReport(self._validate(fabric, data, progress))
         if progress.round == 0:
-            announce("on_round_end", progress, report)
-
-        while not self._over(progress):
             with progress.timing("train"):
-                updates = self._train_clients(fabric, trainer, data, progress, report.validation)
+                announce(fabric, progress, "on_round_end", progress, report)
+
+        while trainer and not self._over(progress):
+            with progress.timing("train"):
+                updates, devices = self._train_clients(fabric, trainer, progress, report.validation)
                 finite = {name: update for name, update in updates.items() if update.finite}
                 figures = self._aggregate(progress, finite)
             trained = {name: update for name, update in finite.items() if update.samples}
             left_out = [name for name in updates if name not in finite]
-            report = RoundReport(self._validate(fabric, data, progress), trained, figures, left_out)
+            report = RoundReport(self._validate(fabric, data, progress), trained, figures, left_out, devices)
             self._record(progress, report)
             with progress.timing("train"):
-                announce("on_round_end", progress, report)
+                announce(fabric, progress, "on_round_end", progress, report)
 
         require(progress.best_round > 0, "No client's update was finite in any round. Lower local.learning_rate.")
         self.model.load_state_dict(state_dict_of(self.model, progress.best))
+
+    def _steps(self, fabric: Fabric, progress: Progress) -> Steps:
+        """The path that the run has chosen, as far as it works here. A GPU also replays the step."""
+        groups = math.ceil(max(map(len, self.plan.clients)) / progress.stack / fabric.world_size)
+        wanted = Path(progress.stack, progress.compiled, min(groups, _MAX_REPLAYS) * (fabric.device.type == "cuda"))
+        steps = build_steps(fabric, self.model, self.local, wanted, self.plan.batch_size)
+        progress.stack, progress.compiled, _ = steps.path
+        if fabric.is_global_zero:
+            log.info("The step is %s.", steps.path)
+        return steps
 
     def _over(self, progress: Progress) -> bool:
         return progress.round >= min(
@@ -88,22 +82,29 @@ class Federation:
         )
 
     def _train_clients(
-        self, fabric: Fabric, trainer: LocalTrainer, data: ResidentShards, progress: Progress, validation: Evaluation
-    ) -> dict[str, Update]:
-        """The next round's updates, by client name."""
-        number = progress.round + 1
-        names = {client: data.shards[client].name for client in self.plan.clients[progress.round]}
+        self, fabric: Fabric, trainer: LocalTrainer, progress: Progress, validation: Evaluation
+    ) -> tuple[dict[str, Update], list[DeviceUse]]:
+        """The next round's updates, by client name, and where they were trained."""
+        number, shards = progress.round + 1, trainer.data.shards
+        names = {client: shards[client].name for client in self.plan.clients[progress.round]}
         scores = {client: validation.clients[name] for client, name in names.items()} if progress.round else {}
-        workloads, rate = self.strategy.assign(list(names), scores), self.local.rate(number, self.plan.rounds)
+        tasks = {}
+        for client, work in self.strategy.assign(list(names), scores).items():
+            size, seed = shards[client].size(Split.TRAIN), torch_seed(self.seed, Purpose.LOCAL_TRAINING, number, client)
+            tasks[client] = Task(size, self.local.under(work, size), seed)
+        steps = {client: task.steps for client, task in tasks.items()}
+        mine = place(group_costs(group(steps, progress.stack), steps), fabric.world_size)[fabric.global_rank]
 
-        def train(client: int) -> Update:
-            seed = torch_seed(self.seed, Purpose.LOCAL_TRAINING, number, client)
-            return trainer.train(progress.current, data.get(client, Split.TRAIN), rate, seed, workloads[client])
-
-        steps = {c: _steps(self.local, work, data.shards[c].size(Split.TRAIN)) for c, work in workloads.items()}
-        updates = spread(fabric, steps, train)
-        progress.steps += sum(steps.values())
-        return {name: updates.get(client, Update(progress.current, 0, {})) for client, name in names.items()}
+        started = perf_counter()
+        own = trainer.train(progress.current, mine, tasks, self.local.rate(number, self.plan.rounds))
+        parts = gather(fabric, (own, f"{platform.node()} {fabric.device}", perf_counter() - started))
+        longest = max(busy for *_, busy in parts)
+        devices = [
+            DeviceUse(device, [names[c] for c in sorted(own)], busy, longest - busy) for own, device, busy in parts
+        ]
+        updates = {client: update for own, *_ in parts for client, update in own.items()}
+        progress.steps += sum(update.steps for update in updates.values())
+        return {name: updates.get(client, Update(progress.current, 0, {})) for client, name in names.items()}, devices
 
     def _aggregate(self, progress: Progress, updates: dict[str, Update]) -> dict[str, dict[str, float]]:
         if not updates:
@@ -115,9 +116,7 @@ class Federation:
     def _validate(self, fabric: Fabric, data: ResidentShards, progress: Progress) -> Evaluation:
         with progress.timing("evaluate"):
             self.model.load_state_dict(state_dict_of(self.model, progress.current))
-            return evaluate(
-                fabric, Scorer(self.model.classes), data, predict(fabric, self.model, data, Split.VALIDATION)
-            )
+            return validate(fabric, self.model, data)
 
     def _record(self, progress: Progress, report: RoundReport) -> None:
         progress.round += 1
@@ -138,20 +137,12 @@ class Federation:
         )
 
 
-def _steps(local: LocalSettings, workload: Workload | None, samples: int) -> int:
-    return local.under(workload, samples).steps(samples)
-
-
-def _compile(fabric: Fabric, trainer: LocalTrainer, batch_size: int) -> bool:
-    """All ranks take the compiled step, or none does: a client's result must not depend on its rank."""
+def announce(fabric: Fabric, progress: Progress, hook: str, *arguments: object) -> None:
+    """Call the callbacks, on rank 0."""
     if fabric.is_global_zero:
-        log.info("Compiling the training step. Later runs of this model take it from the cache.")
-    failure = next(filter(None, gather(fabric, trainer.compile(batch_size))), None)
-    if failure:
-        trainer.compiled = None
-        if fabric.is_global_zero:
-            log.warning("Training eagerly, as the step cannot be compiled: %s", failure)
-    return failure is None
+        started = perf_counter()
+        fabric.call(hook, *arguments)
+        progress.logging_seconds += perf_counter() - started
 
 
 def _standing(validation: Evaluation, best_by: BestBy) -> list[float]:

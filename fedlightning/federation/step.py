@@ -1,8 +1,7 @@
-"""The one training step, as a pure function. Compiling only wraps it."""
+"""The one training step, as a pure function. Stacking, compiling and CUDA graphs only wrap it."""
 
-import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from fedlightning.models import Batch, Classifier
 from fedlightning.strategies import ModelState
 
 Optimizer = Literal["adam", "sgd"]
+Precision = Literal["float32", "bfloat16"]
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8  # torch.optim.Adam's defaults
 
 
@@ -29,6 +29,17 @@ class Carry(NamedTuple):
         """A fresh optimiser."""
         zeros = state.weights.new_zeros
         return cls(state, zeros(len(state.weights)), zeros(len(state.weights)), zeros(()), zeros(losses))
+
+    def flat(self) -> list[Tensor]:
+        return [self.state.weights, *self.state.buffers.values(), *self[1:]]
+
+    def stacked(self, clients: int) -> "Carry":
+        return self.like([torch.stack([value] * clients) for value in self.flat()])
+
+    def like(self, values: Sequence[Tensor]) -> "Carry":
+        """Other values, in the order of `flat`."""
+        buffers = dict(zip(self.state.buffers, values[1:], strict=False))
+        return Carry(ModelState(values[0], buffers), *values[1 + len(buffers) :])
 
 
 class Rates(NamedTuple):
@@ -53,9 +64,9 @@ def state_dict_of(model: nn.Module, state: ModelState) -> dict[str, Tensor]:
     return _unflatten(state.weights, _shapes(model)) | state.buffers
 
 
-def make_step(model: Classifier, optimizer: Optimizer = "adam") -> Step:
+def make_step(model: Classifier, optimizer: Optimizer = "adam", precision: Precision = "float32") -> Step:
     """One step on the model's first loss. The model gives the structure; its own weights are not read."""
-    objective, shapes = _Objective(model), _shapes(model)
+    objective, shapes = _Objective(model, precision), _shapes(model)
 
     def step(carry: Carry, batch: Batch, rates: Rates) -> Carry:
         def loss(weights: Tensor) -> tuple[Tensor, tuple[Tensor, dict[str, Tensor]]]:
@@ -82,23 +93,38 @@ def make_step(model: Classifier, optimizer: Optimizer = "adam") -> Step:
     return step
 
 
-def compile_step(step: Step, device: torch.device) -> Step:
-    """The gradient and the optimiser as one graph, built on the first call. Models of one structure share it."""
-    return torch.compile(step, fullgraph=True, dynamic=False, options={"cpp_wrapper": device.type == "cpu"})
+def stack_step(step: Step) -> Step:
+    """The step for several clients at once, along a first axis. A client whose batch is all padding stands still."""
+
+    def held(carry: Carry, batch: Batch, rates: Rates) -> Carry:
+        mask = torch.cat([torch.ones_like(batch.mask[:1]), batch.mask[1:]])  # no model need bear an empty batch
+        pairs = zip(step(carry, batch._replace(mask=mask), rates).flat(), carry.flat(), strict=True)
+        return carry.like([torch.where(batch.mask[0] > 0, new, old) for new, old in pairs])
+
+    return torch.vmap(held, in_dims=(0, 0, None))
+
+
+def repeat(step: Step) -> Step:
+    """A step for each of several batches, which lie along a first axis."""
+
+    def steps(carry: Carry, batches: Batch, rates: Rates) -> Carry:
+        for batch in map(Batch._make, zip(*(part.unbind() for part in batches), strict=True)):
+            carry = step(carry, batch, rates)
+        return carry
+
+    return steps
 
 
 class _Objective(nn.Module):
     """`functional_call` calls `forward`, and the step needs `loss`."""
 
-    def __init__(self, model: Classifier) -> None:
+    def __init__(self, model: Classifier, precision: Precision) -> None:
         super().__init__()
-        # A metric hashes by its identity, which would tie the compiled step to this one model.
-        self.model = copy.copy(model)
-        self.model._modules = {name: part for name, part in model._modules.items() if part is not model.scorer}
-        self.model.training = True
+        self.model, self.halved = model, precision == "bfloat16"
 
-    def forward(self, batch: Batch) -> tuple[Tensor, ...]:
-        return self.model.loss(batch)
+    def forward(self, batch: Batch) -> list[Tensor]:
+        with torch.autocast(batch.x.device.type, torch.bfloat16, enabled=self.halved, cache_enabled=False):
+            return [loss.to(batch.x.dtype) for loss in self.model.loss(batch)]
 
 
 def _bias(beta: float, steps: Tensor) -> Tensor:

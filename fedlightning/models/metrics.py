@@ -1,20 +1,22 @@
 """Scores of a model's predictions, from torchmetrics. An undefined score is None."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torchmetrics import MeanMetric, MetricCollection
-from torchmetrics import classification as tm
-from torchmetrics.functional.classification import binary_roc
+from torchmetrics import MeanMetric
+from torchmetrics.classification import MulticlassAUROC, MulticlassConfusionMatrix
+from torchmetrics.functional.classification import binary_roc, multiclass_auroc
 
 from fedlightning.dataset import BENIGN, WINDOW_CLASSES
 
 Scores = dict[str, Any]
 _PER_CLASS = ("precision", "recall", "f1", "auc")
+_NO_SAMPLES: Scores = {"samples": 0} | dict.fromkeys(("accuracy", *_PER_CLASS, "balanced_accuracy", "loss"))
 _HARMLESS = (BENIGN, "normal")
 _FALSE_POSITIVE_RATES = np.geomspace(0.001, 1, 46).round(5)
 _RECALLS = np.arange(2, 101, 2) / 100
@@ -33,59 +35,72 @@ class Scorer(nn.Module):
         self.classes = tuple(classes)
         # Predictions are pooled before they get here, so computing must not be a collective.
         common: dict[str, Any] = {"num_classes": len(classes), "sync_on_compute": False, "validate_args": False}
-        self.metrics = MetricCollection(
-            {
-                "accuracy": tm.MulticlassAccuracy(average="micro", **common),
-                "precision": tm.MulticlassPrecision(average=None, **common),
-                "recall": tm.MulticlassRecall(average=None, **common),
-                "f1": tm.MulticlassF1Score(average=None, **common),
-                "auc": tm.MulticlassAUROC(average=None, **common),
-                "confusion": tm.MulticlassConfusionMatrix(**common),
-            },
-            compute_groups=False,
-        )
+        self.confusion, self.auc = MulticlassConfusionMatrix(**common), MulticlassAUROC(average=None, **common)
         self.mean_loss = MeanMetric(sync_on_compute=False).set_dtype(torch.float64)
 
     def update(self, logits: Tensor, y: Tensor) -> None:
-        # torchmetrics guesses for each batch whether it got logits, so it gets probabilities.
-        log_probabilities = logits.nan_to_num().double().log_softmax(1)
-        self.metrics.update(log_probabilities.exp(), y)
-        self.mean_loss.update(nn.functional.nll_loss(log_probabilities, y, reduction="none"))
+        probabilities, losses = _judged(logits, y)
+        self.confusion.update(probabilities, y)
+        self.auc.update(probabilities, y)
+        self.mean_loss.update(losses)
 
     def finish(self) -> Scores:
         """The scores of all updates since the last call."""
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "No (positive|negative) samples")  # such an AUC becomes None below
-            found = {name: metric.compute().tolist() for name, metric in self.metrics.items(copy_state=False)}
-        loss = float(self.mean_loss.compute())
-        self.metrics.reset()
-        self.mean_loss.reset()
+        with _any_classes():
+            found = [metric.compute().tolist() for metric in (self.confusion, self.mean_loss, self.auc)]
+        for metric in (self.confusion, self.mean_loss, self.auc):
+            metric.reset()
+        return self._scores(*found)
 
-        confusion = found["confusion"]
-        samples = sum(map(sum, confusion))
-        per_class: dict[str, Scores] = {}
-        for index, name in enumerate(self.classes):
-            support, predicted = sum(confusion[index]), sum(row[index] for row in confusion)
-            defined = (predicted > 0, support > 0, support + predicted > 0, 0 < support < samples)
-            scores = {key: found[key][index] if ok else None for key, ok in zip(_PER_CLASS, defined, strict=True)}
-            per_class[name] = {"support": support, **scores}
+    def score(self, logits: Tensor, y: Tensor) -> Scores:
+        if len(y) == 0:
+            return dict(_NO_SAMPLES)
+        self.update(logits, y)
+        return self.finish()
 
-        recalls = [scores["recall"] for scores in per_class.values() if scores["support"]]
+    def score_each(self, logits: Tensor, y: Tensor, sizes: Sequence[int], auc: bool) -> list[Scores]:
+        """The scores of consecutive parts of these sizes. All but the AUC are counted for all parts at once."""
+        (probabilities, losses), classes = _judged(logits, y), len(self.classes)
+        part = torch.repeat_interleave(torch.tensor(sizes))
+        cells = (part * classes + y) * classes + probabilities.argmax(1)
+        confusions = cells.bincount(minlength=len(sizes) * classes**2).view(-1, classes, classes).tolist()
+        sums, aucs = part.bincount(losses, len(sizes)).tolist(), [[None] * classes] * len(sizes)
+        if auc:
+            with _any_classes():
+                aucs = [
+                    multiclass_auroc(*own, classes, average=None, validate_args=False).tolist() if size else []
+                    for size, *own in zip(sizes, probabilities.split(list(sizes)), y.split(list(sizes)), strict=True)
+                ]
+        return [
+            self._scores(confusion, total / size, own) if size else dict(_NO_SAMPLES)
+            for size, confusion, total, own in zip(sizes, confusions, sums, aucs, strict=True)
+        ]
+
+    def _scores(self, confusion: list[list[int]], loss: float, aucs: Sequence[float | None]) -> Scores:
+        supports, predictions = list(map(sum, confusion)), list(map(sum, zip(*confusion, strict=True)))
+        samples, hits = sum(supports), [row[index] for index, row in enumerate(confusion)]
+        per_class = {
+            name: {
+                "support": support,
+                "precision": right / predicted if predicted else None,
+                "recall": right / support if support else None,
+                "f1": 2 * right / (support + predicted) if support + predicted else None,
+                "auc": auc if 0 < support < samples else None,
+            }
+            for name, support, predicted, right, auc in zip(
+                self.classes, supports, predictions, hits, aucs, strict=True
+            )
+        }
+        recalls = [right / support for right, support in zip(hits, supports, strict=True) if support]
         return {
             "samples": samples,
-            "accuracy": found["accuracy"],
+            "accuracy": sum(hits) / samples,
             **self._overall(per_class),
             "balanced_accuracy": sum(recalls) / len(recalls),
             "loss": loss,
             "classes": per_class,
             "confusion": confusion,
         }
-
-    def score(self, logits: Tensor, y: Tensor) -> Scores:
-        if len(y) == 0:
-            return {"samples": 0} | dict.fromkeys(("accuracy", *_PER_CLASS, "balanced_accuracy", "loss"))
-        self.update(logits, y)
-        return self.finish()
 
     def _overall(self, per_class: dict[str, Scores]) -> Scores:
         recalls = [scores["recall"] for name, scores in per_class.items() if name.casefold() in _HARMLESS]
@@ -95,6 +110,19 @@ class Scorer(nn.Module):
         seen = [scores for scores in per_class.values() if scores["f1"] is not None]
         weighted = _means(seen, [scores["support"] for scores in seen])
         return _means(seen, [1] * len(seen)) | alarms | {"weighted": weighted}
+
+
+def _judged(logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Each sample's probabilities and loss. Given logits, torchmetrics would guess for each batch what they are."""
+    log_probabilities = logits.nan_to_num().double().log_softmax(1)
+    return log_probabilities.exp(), nn.functional.nll_loss(log_probabilities, y, reduction="none")
+
+
+@contextmanager
+def _any_classes() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No (positive|negative) samples")  # such an AUC becomes None
+        yield
 
 
 def curves(logits: Tensor, y: Tensor, classes: Sequence[str]) -> dict[str, list[list[float]]]:

@@ -21,11 +21,12 @@ class ModelState(NamedTuple):
 
 
 class Update(NamedTuple):
-    """What a client sends after training: its model, its sample count, and its last epoch's mean losses."""
+    """What a client sends after training: its model, sample count, last epoch's mean losses, and optimiser steps."""
 
     state: ModelState
     samples: int
     losses: dict[str, float]
+    steps: int = 0
 
     @property
     def finite(self) -> bool:

@@ -15,6 +15,7 @@ from fedlightning.config_files import Overrides, as_flags, changed_settings, dum
 from fedlightning.datamodules.clients import Clients
 from fedlightning.errors import UserError, require
 from fedlightning.federation.ranks import choose_devices
+from fedlightning.launchers import outside_launch
 from fedlightning.reports import report
 from fedlightning.reports.results import Results, StudyFolder, read_results
 from fedlightning.studies.arms import Arms
@@ -43,6 +44,7 @@ def sweep(
         seeds: How many seeds to run, counting up from the base's.
         allow_import: Packages whose classes the files may name.
     """
+    require(not outside_launch(), "A sweep starts its own processes, on one machine. Run it without torchrun or srun.")
     study = read_study(Path(config), allow_import)
     seeds = study.seeds if seeds is None else seeds
     require(

@@ -51,16 +51,16 @@ def window_features(windows: Windows, window_packets: int) -> np.ndarray:
 
 
 def carried_fields(x: np.ndarray) -> np.ndarray:
-    """Which of the features [..., features] a packet has: a UDP packet's TCP window is not 0, but absent."""
-    field = {feature.name: x[..., index] for index, feature in enumerate(FEATURES)}
+    """Which of the features [features, packets] a packet has: a UDP packet's TCP window is not 0, but absent."""
+    field = {feature.name: x[index] for index, feature in enumerate(FEATURES)}
     headers = {
         "tcp": field["tcp_header_length"] > 0,
         "udp": field["udp_length"] > 0,
-        "icmp": np.isin(field["protocol"], (ICMP, ICMPV6)) & (field["fragment_offset"] == 0),
+        "icmp": ((field["protocol"] == ICMP) | (field["protocol"] == ICMPV6)) & (field["fragment_offset"] == 0),
         "modbus": field["modbus_length"] > 0,
     }
-    always = np.ones(x.shape[:-1], bool)
-    return np.stack([headers.get(name.partition("_")[0], always) for name in field], -1)
+    always = np.ones(x.shape[1:], bool)
+    return np.stack([headers.get(name.partition("_")[0], always) for name in field])
 
 
 def _relative_tcp_numbers(packets: np.ndarray, row: np.ndarray) -> np.ndarray:

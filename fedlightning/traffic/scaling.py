@@ -32,8 +32,8 @@ class WindowScaler:
         """Merge the moments of each client's training windows, given whole or in parts."""
         summaries = []
         for windows in clients:
-            as_packets = -1, len(windows.features)
-            summaries.append(Moments.of(_logged(windows).reshape(as_packets), _present(windows).reshape(as_packets)))
+            _, values, present = _packets(windows)
+            summaries.append(Moments.of(values.T.copy(), present.T.copy()))
         merged = reduce(Moments.merge, summaries)
         deviation = np.where(merged.deviation > 0, merged.deviation, 1.0)
         columns = [feature.name for feature in windows.features]
@@ -51,14 +51,15 @@ class WindowScaler:
             f"these samples have the shape {windows.x.shape[1:]} and other features. Give data of the kind it was "
             "trained on.",
         )
-        x = _logged(windows)
-        x -= np.array(self.mean, np.float32)
-        x /= np.array(self.deviation, np.float32)
-        present = _present(windows)
-        x[~present] = 0
+        real, values, present = _packets(windows)
+        values -= np.array(self.mean, np.float32)[:, None]
+        values /= np.array(self.deviation, np.float32)[:, None]
+        values = np.where(present, values, 0)
         if windows.features == FEATURES:
-            x[..., _MODBUS_PROTOCOL] += _MODBUS_MARK * present[..., _MODBUS_PROTOCOL]
-        return x
+            values[_MODBUS_PROTOCOL] += _MODBUS_MARK * present[_MODBUS_PROTOCOL]
+        x = np.zeros((len(windows) * self.packets, len(self.columns)), np.float32)
+        x[real] = values.T
+        return x.reshape(len(windows), *self.shape)
 
     def state(self) -> dict[str, Any]:
         return asdict(self)
@@ -68,16 +69,14 @@ class WindowScaler:
         return cls(**state)
 
 
-def _logged(windows: Dataset) -> np.ndarray:
-    x = np.array(windows.x, np.float32)
-    logged = np.array([feature.kind == "log" for feature in windows.features])
-    return np.where(logged, signed_log(x), x)
-
-
-def _present(windows: Dataset) -> np.ndarray:
-    """False for padding, and for the fields of a header that a packet lacks.
+def _packets(windows: Dataset) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The places of the real packets, their logged values [features, packets], and which of those they have.
 
     Counted as zeros, absent fields would set each protocol so far from the others that sizes within one hardly differ.
     """
-    real = (np.arange(windows.x.shape[1]) < windows.length[:, None])[..., None]
-    return real & carried_fields(windows.x) if windows.features == FEATURES else np.broadcast_to(real, windows.x.shape)
+    real = np.flatnonzero(np.arange(windows.x.shape[1]) < windows.length[:, None])
+    values = np.asarray(windows.x).reshape(-1, len(windows.features)).take(real, 0).T.astype(np.float32, order="C")
+    present = carried_fields(values) if windows.features == FEATURES else np.ones(values.shape, bool)
+    logged = [feature.kind == "log" for feature in windows.features]
+    values[logged] = signed_log(values[logged])
+    return real, values, present

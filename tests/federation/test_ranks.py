@@ -1,3 +1,4 @@
+import pickle
 import sys
 from functools import partial
 
@@ -10,12 +11,26 @@ from hypothesis import strategies as st
 
 from fedlightning.dataset import Split
 from fedlightning.errors import UserError
-from fedlightning.federation.ranks import choose_devices, launch, place, spread
+from fedlightning.federation.exchange import decode, encode
+from fedlightning.federation.placement import group, place
+from fedlightning.federation.ranks import choose_devices, launch, spread
 from fedlightning.federation.shards import ResidentShards
+from fedlightning.strategies import ModelState, Update
 
 
 def test_the_largest_task_goes_first_to_the_least_loaded_rank():
-    assert place({0: 3, 1: 9, 2: 4, 3: 5}, 2) == [[1, 0], [3, 2]]
+    assert place({0: 3, 1: 9, 2: 4, 3: 5}, 2) == [[3, 2], [1, 0]]
+
+
+def test_groups_hold_clients_of_similar_steps():
+    assert group({0: 3, 1: 9, 2: 4, 3: 5, 4: 4}, 2) == [(1, 3), (2, 4), (0,)]
+
+
+def test_a_message_holds_tensors_and_updates_but_no_code():
+    update = Update(ModelState(torch.rand(6)[::2], {"count": torch.tensor(3)}), 5, {"total": 0.5})
+    torch.testing.assert_close(decode(encode({7: [update, torch.zeros(0, 2)]})), {7: [update, torch.zeros(0, 2)]})
+    with pytest.raises(pickle.UnpicklingError, match=r"builtins\.print"):
+        decode(encode(print))
 
 
 @given(st.lists(st.integers(0, 100), max_size=20), st.integers(1, 5))
@@ -36,7 +51,7 @@ def report(folder, fabric):
 def test_ranks_share_all_results_and_listen_on_loopback_only(tmp_path):
     launch(partial(report, tmp_path), "cpu", 2, [])
     for rank in "01":
-        assert (tmp_path / rank).read_text() == repr(([(0, 1), (1, 0), (2, 1)], {"127.0.0.1"}))
+        assert (tmp_path / rank).read_text() == repr(([(0, 0), (1, 1), (2, 0)], {"127.0.0.1"}))
 
 
 def refuse(fabric):
@@ -74,15 +89,18 @@ def test_devices_are_all_gpus_that_a_round_can_use(monkeypatch):
         choose_devices("cuda", 1, useful=1)
 
 
-def test_shards_past_the_budget_leave_longest_unused_first():
+def test_a_split_stays_on_the_device_only_if_all_of_it_fits():
     loads = []
 
     class Shard(int):
-        def tensors(self, split):
-            loads.append(int(self))
-            return torch.zeros(20), torch.zeros(5)  # 100 bytes
+        def size(self, split):
+            return 5
 
-    data = ResidentShards([Shard(client) for client in range(3)], torch.device("cpu"), budget_bytes=200)
-    for client in (0, 1, 0, 2, 0, 1):
-        data.get(client, Split.TRAIN)
-    assert loads == [0, 1, 2, 1]
+        def tensors(self, split):
+            loads.append((int(self), split))
+            return torch.zeros(5, 4), torch.zeros(5)  # 100 bytes
+
+    data = ResidentShards([Shard(client) for client in range(3)], torch.device("cpu"), budget_bytes=599)
+    for split in (Split.VALIDATION, Split.TRAIN) * 2:
+        assert len(data.get([2, 0], split)[1]) == 10
+    assert loads == [(2, Split.VALIDATION), (0, Split.VALIDATION), *[(2, Split.TRAIN), (0, Split.TRAIN)] * 2]

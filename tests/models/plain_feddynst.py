@@ -8,7 +8,7 @@ from torch import nn
 
 
 def normalise(adjacency):
-    identity = torch.eye(adjacency.shape[-1], dtype=adjacency.dtype)
+    identity = torch.eye(adjacency.shape[-1], dtype=adjacency.dtype, device=adjacency.device)
     adjacency = adjacency * (1 - identity) + identity
     scale = adjacency.sum(-1).pow(-0.5)
     return scale.unsqueeze(-1) * adjacency * scale.unsqueeze(-2)

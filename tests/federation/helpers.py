@@ -1,0 +1,54 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fedlightning.dataset import WINDOW_CLASSES
+from fedlightning.federation.paths import Path, build_steps
+from fedlightning.federation.placement import group
+from fedlightning.federation.ranks import single_rank
+from fedlightning.federation.shards import ResidentShards
+from fedlightning.federation.step import read_state
+from fedlightning.federation.trainer import LocalTrainer, Task
+from fedlightning.models import CNNGRU, LSTM, MLP, RNN, FedDDoS, FedDynST, LucidCNN, RBTNet
+
+EAGER = Path()
+MODELS = {
+    "FedDynST": lambda: FedDynST((10, 6), WINDOW_CLASSES),
+    "RBTNet": lambda: RBTNet((10,), "abc", blocks=1, hidden=8, width=12),
+    "LucidCNN": lambda: LucidCNN((10, 6), WINDOW_CLASSES),
+    "FedDDoS": lambda: FedDDoS((10, 6), WINDOW_CLASSES),
+    "MLP": lambda: MLP((10,), "abc"),
+    "RNN": lambda: RNN((4,), "abc", hidden=8),
+    "LSTM": lambda: LSTM((4,), "abc", hidden=8),
+    "CNNGRU": lambda: CNNGRU((4,), "abc", hidden=8),
+}
+CUDA = pytest.param(
+    "cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+)
+
+
+def model_and_samples(name, count, device="cpu"):
+    torch.manual_seed(0)
+    model = MODELS[name]().double()
+    for parameter in model.parameters():  # Adam blows rounding up at a bias that is zero and has no gradient
+        parameter.data += torch.rand_like(parameter) / 100
+    x, y = torch.randn(count, *model.shape, dtype=torch.float64), torch.arange(count) % len(model.classes)
+    return model.to(device), (x.to(device), y.to(device))
+
+
+def steps_for(model, settings, path=EAGER):
+    steps = build_steps(single_rank(model.device.type), model, settings, path, settings.batch_size)
+    assert steps.path == path
+    return steps
+
+
+def train(model, steps, clients, settings):
+    """The updates of clients that each hold (x, y). `settings` are one for all, or a list."""
+    each = settings if isinstance(settings, list) else [settings] * len(clients)
+    shards = [SimpleNamespace(size=lambda _, c=c: len(c[1]), tensors=lambda _, c=c: c) for c in clients]
+    tasks = {client: Task(len(y), each[client], seed=client) for client, (_, y) in enumerate(clients)}
+    groups = group({client: task.steps for client, task in tasks.items()}, steps.path.stack)
+    trainer = LocalTrainer(model, steps, ResidentShards(shards, model.device))
+    updates = trainer.train(read_state(model), groups, tasks, 0.005)
+    return [updates[client] for client in tasks]

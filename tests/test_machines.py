@@ -1,0 +1,96 @@
+"""Ranks that a launcher starts, on two "machines": network namespaces that the test makes and joins."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import fedlightning
+from fedlightning.errors import UserError
+from fedlightning.launchers import outside_launch
+from tests.samples import write_window_folders
+from tests.test_commands import FLAD, SMALL, assert_same_result, devices_of, flags
+
+ADDRESSES = ("10.203.0.1", "10.203.0.2")
+FIT = ["-m", "fedlightning", "fit", f"--config={FLAD}"]
+
+
+@pytest.fixture(scope="module")
+def machines():
+    names = [f"fedlightning-{os.getpid()}-{index}" for index in range(2)]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
+        pytest.skip("no right to make network namespaces")
+    try:
+        lines = [f"netns add {names[1]}", f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}"]
+        for name, address in zip(names, ADDRESSES, strict=True):
+            lines += [f"-n {name} address add {address}/24 dev wire", f"-n {name} link set wire up"]
+            lines += [f"-n {name} link set lo up"]
+        for line in lines:
+            subprocess.run(["ip", *line.split()], check=True)
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name])
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    return SMALL | {"data.path": write_window_folders(tmp_path_factory.mktemp("windows")), "devices": "auto"}
+
+
+def torchrun(machine, arguments):
+    options = f"--nnodes=2 --nproc-per-node=2 --node-rank={machine} --master-addr={ADDRESSES[0]}"
+    return [sys.executable, "-m", "torch.distributed.run", *options.split(), *FIT, *arguments]
+
+
+def srun(machine, arguments):
+    """With the variables that srun sets, but without SLURM."""
+    job = f"JOB_ID=7 JOB_NAME=fit NODELIST={ADDRESSES[0]} NTASKS=2 NNODES=2 STEP_NUM_TASKS=2 STEP_NUM_NODES=2"
+    variables = f"{job} NTASKS_PER_NODE=1 PROCID={machine} NODEID={machine} LOCALID=0".split()
+    return ["env", *(f"SLURM_{variable}" for variable in variables), sys.executable, *FIT, *arguments]
+
+
+def run_on(machines, commands):
+    """Each launcher's exit status, stdout and stderr."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    inside = ["env", "GLOO_SOCKET_IFNAME=wire", "timeout", "120"]
+    processes = [
+        subprocess.Popen(["ip", "netns", "exec", machine, *inside, *command], **options)
+        for machine, command in zip(machines, commands, strict=True)
+    ]
+    outputs = [process.communicate() for process in processes]
+    return [(process.returncode, *output) for process, output in zip(processes, outputs, strict=True)]
+
+
+@pytest.mark.parametrize("launcher", [torchrun, srun])
+def test_two_machines_resume_a_run_bit_equal_to_one_process(machines, settings, tmp_path, launcher):
+    fedlightning.fit(FLAD, settings | {"devices": 1}, out=tmp_path / "one", quiet=True)
+    fedlightning.fit(FLAD, settings | {"devices": 1, "rounds": 1}, out=tmp_path / "0", quiet=True)
+    commands = [launcher(m, [*flags(settings), "--resume", f"--out={tmp_path / str(m)}"]) for m in range(2)]
+    first, second = run_on(machines, commands)
+    assert first[0] == second[0] == 0, first[2] + second[2]
+    assert_same_result(tmp_path / "one", tmp_path / "0")
+    assert (first[1].count("global test"), second[1], (tmp_path / "1").exists()) == (1, "", False)
+    assert len(devices_of(tmp_path / "0")[-1]["ranks"]) == (4 if launcher is torchrun else 2)
+
+
+def test_machines_with_other_settings_are_refused(machines, settings, tmp_path):
+    commands = [srun(m, [*flags(settings), f"--seed={m}", f"--out={tmp_path}"]) for m in range(2)]
+    for status, _, errors in run_on(machines, commands):
+        assert status == 2
+        assert "On rank 1, seed is 1, but on rank 0 it is 0" in errors
+
+
+def test_a_batch_script_without_srun_is_one_process_and_uneven_machines_are_refused(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "3")
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    assert outside_launch() is None
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "3")
+    monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
+    with pytest.raises(UserError, match="--ntasks-per-node"):
+        outside_launch()
+    monkeypatch.setenv("SLURM_NTASKS_PER_NODE", "2")
+    with pytest.raises(UserError, match="same number of processes"):
+        outside_launch()
