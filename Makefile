@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: fit install test test-full lint benchmark
+.PHONY: fit install test test-full lint benchmark benchmark-gpu
 
 fit: $(INSTALLED)
 	$(BIN)/python -m fedlightning fit --config configs/feddynst_edge.yaml
@@ -24,14 +24,20 @@ lint: $(INSTALLED)
 	cd build/view && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p fedlightning
 	cd build/view && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
 
-benchmark: $(INSTALLED) .venv-pfl/installed
-	$(BIN)/python -m benchmarks.rounds --pfl-python .venv-pfl/bin/python
+benchmark: $(INSTALLED) .venv-peers/installed
+	$(BIN)/python -m benchmarks.rounds --peer-python .venv-peers/bin/python
+	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.captures
 
-# pfl's own pins conflict with ours, so it gets an environment of its own, with the same torch.
-.venv-pfl/installed:
-	$(PYTHON) -m venv .venv-pfl
-	.venv-pfl/bin/python -m pip install pfl==0.6.0 $$(grep '^torch==' constraints.txt)
+benchmark-gpu: $(INSTALLED) .venv-peers/installed
+	$(BIN)/python -m pytest -n 8 -m cuda
+	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.rounds --peer-python .venv-peers/bin/python --accelerator cuda --workers 4
+
+# pfl's own pins conflict with ours, so the peers get an environment of their own, with the same torch and lightning.
+.venv-peers/installed:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install pfl==0.6.0 $$(grep -E '^(torch|lightning)==' constraints.txt)
 	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt

@@ -93,8 +93,10 @@ def compare(work: Work, arguments: argparse.Namespace, flags: list[str], folder:
             sys.exit(f"Not the same work: {ours.steps:,} steps here, and {steps:,} in {name}.")
         figures = rounds, rounds / ours.rounds_seconds, process, process / ours.process_seconds
         rows.append([name, *(f"{figure:.2f}" for figure in figures), f"{peak_mib:,.0f}", f"{accuracy:.3f}"])
-    phases = ", ".join(f"{name} {value:.2f}" for name, value in metrics_in(folder / "warm")["seconds"].items())
-    return f"{work.title} (simulated): {ours.steps:,} steps each, on {device}\n{table(rows)}\nOur seconds: {phases}\n"
+    metrics = metrics_in(folder / "warm")
+    phases = ", ".join(f"{name} {value:.2f}" for name, value in metrics["seconds"].items())
+    title = f"{work.title}, simulated: {metrics['rounds']} rounds and {ours.steps:,} steps each, on {device}"
+    return f"{title}\n{table(rows)}\nOur seconds: {phases}\n"
 
 
 def main() -> None:

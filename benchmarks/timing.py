@@ -33,5 +33,12 @@ def fit_command(work: Work, flags: Sequence[str], out: Path) -> list[object]:
     return [*program, f"--config={work.config}", *work.flags, *flags, f"--out={out}"]
 
 
+def rounds_in(run: Path) -> list[list[dict]]:
+    """For each round so far, the ranks' entries in the log of devices."""
+    path = run / "devices.jsonl"
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [json.loads(line)["ranks"] for line in lines]
+
+
 def metrics_in(run: Path) -> dict:
     return json.loads((run / "metrics.json").read_text())

@@ -70,7 +70,7 @@ class Work(NamedTuple):
 def crowd(clients: int) -> Work:
     flags = f"--data=benchmarks.works.DrawnWindows --data.clients={clients} --participation={100 / clients}"
     return _work(
-        f"{clients:,} clients, 100 a round, LUCID's CNN, 20 rounds",
+        f"{clients:,} clients, 100 a round, LUCID's CNN",
         "feddynst_edge",
         f"{flags} --model=LucidCNN --local.batch_size=32",
     )
@@ -81,15 +81,15 @@ def _work(title: str, config: str, flags: str = "") -> Work:
 
 
 WORKS = {
-    "edge": _work("FedDynST, Edge-IIoTset's client sizes, 20 rounds", "feddynst_edge"),
+    "edge": _work("FedDynST, Edge-IIoTset's client sizes", "feddynst_edge"),
     "cic": _work(
-        "FedDynST, CICDDoS2019's client sizes, 2 rounds",
+        "FedDynST, CICDDoS2019's client sizes",
         "feddynst_cic",
         "--data=benchmarks.works.DrawnWindows --rounds=2",
     ),
     "crowd": crowd(1000),
     "rbtnet": _work(
-        "FL-RBTNet, ten clients, 3 rounds",
+        "FL-RBTNet, ten clients",
         "rbtnet_kdd",
         "--data=benchmarks.works.MadeUpRows --rounds=3 --compile=true",
     ),

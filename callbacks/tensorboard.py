@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
 
 from fedlightning.federation.evaluation import CLIENTS_IN_DETAIL
@@ -29,40 +30,48 @@ class TensorBoard(Callback):
     def on_fit_start(self, plan: Plan, progress: Progress) -> None:
         # `purge_step` hides what a killed run logged after its last checkpoint.
         self.writer = SummaryWriter(str(self.folder), purge_step=progress.round + 1 if progress.round else 0)
+        self.scalars = Summary()
         if progress.round == 0:
             for title, matrix in self.matrices.items():
                 self._draw("data", title, matrix, 0)
 
     def on_round_end(self, progress: Progress, report: RoundReport) -> None:
-        self._add("validation", report.validation.pooled, progress.round)
-        self._add("loss", report.losses, progress.round)
-        self._add("updates", {"left_out": float(len(report.left_out))}, progress.round)
+        self._add("validation", report.validation.pooled)
+        self._add("loss", report.losses)
+        self._add("updates", {"left_out": float(len(report.left_out))})
         for rank, use in enumerate(report.devices):
             seconds = {"busy": use.busy_seconds, "idle": use.idle_seconds}
-            self._add("device_seconds", seconds, progress.round, f"rank {rank}")
+            self._add("device_seconds", seconds, f"rank {rank}")
         shown = self.label_counts.index
         for client in shown:
-            self._add("client_validation", report.validation.clients[client], progress.round, client)
+            self._add("client_validation", report.validation.clients[client], client)
             if client in report.updates:
-                self._add("client_loss", report.updates[client].losses, progress.round, client)
+                self._add("client_loss", report.updates[client].losses, client)
                 figures = {figure: values[client] for figure, values in report.figures.items()}
-                self._add("client_weight", figures, progress.round, client)
-        self.writer.flush()
+                self._add("client_weight", figures, client)
+        self._write(progress.round)
 
     def on_fit_end(self, metrics: dict[str, Any]) -> None:
         scores, last_round = metrics["test"], metrics["rounds"]
-        self._add("test", scores, last_round)
+        self._add("test", scores)
+        self._write(last_round)
         if scores["samples"] and self.matrices:
             classes = list(scores["classes"])
             confusion = pd.DataFrame(scores["confusion"], classes, classes)
             self._draw("test", "confusion matrix", confusion.rename_axis(index="true", columns="predicted"), last_round)
         self.writer.close()
 
-    def _add(self, group: str, values: Mapping[str, Any], round_number: int, client: str | None = None) -> None:
+    def _add(self, group: str, values: Mapping[str, Any], client: str | None = None) -> None:
         for name, value in values.items():
             if isinstance(value, float):
                 tag = self._tag(group, name if client is None else f"{name}/{client}")
-                self.writer.add_scalar(tag, value, round_number)
+                self.scalars.value.add(tag=tag, simple_value=value)
+
+    def _write(self, round_number: int) -> None:
+        """A round's values as one event: an event for each would take longer than a round of small clients."""
+        self.writer._get_file_writer().add_summary(self.scalars, round_number)
+        self.writer.flush()
+        self.scalars = Summary()
 
     def _draw(self, group: str, title: str, matrix: pd.DataFrame, round_number: int) -> None:
         picture = heat_map(matrix, f"{title}, simulated data" if self.simulated else title)

@@ -1,6 +1,6 @@
 import sys
 
-from fedlightning.cli import main
+from fedlightning.cli import program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(program())

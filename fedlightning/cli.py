@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` and `inspect` start at once."""
 
 import argparse
+import gc
 import json
 import logging
 import sys
@@ -12,6 +13,15 @@ from fedlightning.errors import UserError, require
 from fedlightning.launchers import leads
 
 log = logging.getLogger("fedlightning")
+
+
+def program() -> int:
+    """`main` in a process of its own, which need not search the millions of objects that torch imports for garbage."""
+    gc.set_threshold(100_000, 20, 100)
+    try:
+        return main()
+    finally:
+        gc.freeze()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

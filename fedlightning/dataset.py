@@ -93,7 +93,8 @@ class Dataset:
         return len(self.x)
 
     def __getitem__(self, rows: np.ndarray) -> "Dataset":
-        return replace(self, **{name: getattr(self, name)[rows] for name in _ARRAYS + _NAMES})
+        arrays: dict[str, Any] = {name: np.asarray(getattr(self, name))[rows] for name in _ARRAYS}
+        return replace(self, **arrays | {name: getattr(self, name)[rows] for name in _NAMES})
 
     @property
     def windows(self) -> bool:

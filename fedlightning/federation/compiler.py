@@ -1,5 +1,6 @@
 """The training step as one graph, traced from the eager one and compiled by Inductor."""
 
+import logging
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,10 +13,11 @@ from fedlightning.cache import cached_folder
 from fedlightning.federation.step import Carry, Rates, Step
 from fedlightning.models import Batch
 
+log = logging.getLogger(__name__)
+
 # Each of these saves seconds of a first run, and none changes the kernels.
 _CPU_OPTIONS = {
     "aot_inductor.precompile_headers": False,
-    "aot_inductor.compile_wrapper_opt_level": "O0",
     "cpp.vec_isa_ok": True,
 }
 
@@ -37,7 +39,9 @@ def compile_step(step: Step, carry: Carry, batch: Batch, rates: Rates) -> Step:
 
 
 def _for_gpu(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
-    compiled = torch._inductor.compile(graph, inputs)  # type: ignore[arg-type]
+    log.info("Compiling the training step for the GPU, or taking it from Inductor's cache.")
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # Inductor's advice to torch's developers
+        compiled = torch._inductor.compile(graph, inputs)  # type: ignore[arg-type]
     return lambda values: compiled(*values)
 
 
@@ -45,6 +49,7 @@ def _for_cpu(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
     """Ahead of time, as a library: it loads in milliseconds, where `torch.compile` takes seconds to find its cache."""
 
     def build(folder: Path) -> None:
+        log.info("Compiling the training step. Later runs of this model take it from the cache.")
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from within torch
             program = torch.export.export(graph, tuple(inputs))
             torch._inductor.aoti_compile_and_package(

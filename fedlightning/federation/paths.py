@@ -82,8 +82,6 @@ def build_steps(fabric: Fabric, model: Classifier, local: LocalSettings, wanted:
         if stacked := attempt("stacked", lambda: stack_step(eager), lambda built: built(*many, rates)):
             step, (carry, batch), path = stacked, many, path._replace(stack=wanted.stack)
     arguments = carry, batch, rates
-    if wanted.compiled and fabric.is_global_zero:
-        log.info("Compiling the training step. Later runs of this model take it from the cache.")
     if wanted.compiled and (
         compiled := attempt("compiled", lambda: compile_step(step, *arguments), lambda built: built(*arguments))
     ):

@@ -46,8 +46,7 @@ def dynamic_graph(windows: Tensor, theta: Tensor, identity: Tensor, straight_thr
 
     The `identity` matrix is an input: compiled, `torch.eye` would be worked out again for every element.
     """
-    by_feature = windows.mT.contiguous()
-    m1, m2 = (torch.sigmoid(by_feature @ half) for half in theta.chunk(2, -1))  # equations 6 and 7
+    m1, m2 = torch.sigmoid(windows.mT @ theta).chunk(2, -1)  # equations 6 and 7
     scores = m1 @ m2.mT
     similarity = torch.sigmoid((scores + scores.mT) / m1.shape[-1])  # equation 8, scaled so as not to saturate
     graph = (similarity >= similarity.mean((1, 2), keepdim=True)).to(windows.dtype)  # equation 9
