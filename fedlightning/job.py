@@ -165,7 +165,7 @@ class _Rank:
 
     def _join(self, fabric: Fabric) -> Progress:
         """Ranks on other machines have read their own config and data. They go on from where rank 0 stands."""
-        (first, packed), *others = gather(fabric, (self.same, leads() and pack_progress(self.progress)))
+        (first, packed), *others = gather(fabric, (self.same, pack_progress(self.progress) if leads() else {}))
         for rank, (same, _) in enumerate(others, 1):
             for key in (key for key in first | same if first.get(key) != same.get(key)):
                 raise UserError(

@@ -15,10 +15,11 @@ from fedlightning.models import Batch
 
 log = logging.getLogger(__name__)
 
-# Each of these saves seconds of a first run, and none changes the kernels.
+
 _CPU_OPTIONS = {
-    "aot_inductor.precompile_headers": False,
+    "aot_inductor.precompile_headers": False,  # this and the next save seconds of a first run
     "cpp.vec_isa_ok": True,
+    "realize_reads_threshold": 3,  # store a value that inner loops share, in place of working it out in each
 }
 
 Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
@@ -40,8 +41,9 @@ def compile_step(step: Step, carry: Carry, batch: Batch, rates: Rates) -> Step:
 
 def _for_gpu(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
     log.info("Compiling the training step for the GPU, or taking it from Inductor's cache.")
+    compiled = torch.compile(graph.forward, fullgraph=True, dynamic=False)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # Inductor's advice to torch's developers
-        compiled = torch._inductor.compile(graph, inputs)  # type: ignore[arg-type]
+        compiled(*inputs)
     return lambda values: compiled(*values)
 
 

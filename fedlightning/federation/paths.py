@@ -47,7 +47,7 @@ class Steps(NamedTuple):
 def build_steps(fabric: Fabric, model: Classifier, local: LocalSettings, wanted: Path, width: int) -> Steps:
     """As much of the wanted path as works on all ranks: a client's result must not depend on its rank."""
     step = eager = make_step(model.train(), local.optimizer, local.precision)
-    path, fast = Path(), []
+    path, fast = Path(), list[Step]()
     if wanted == path:
         return Steps(path, repeat(eager), fast, width)
     carry, batch, rates = _example(model, width)

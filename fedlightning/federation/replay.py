@@ -50,4 +50,4 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     """In one kernel for each type of number."""
     for dtype in dict.fromkeys(target.dtype for target in targets):
         if pairs := [(t, s) for t, s in zip(targets, sources, strict=True) if t.dtype == dtype and t is not s]:
-            torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+            torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])

@@ -38,7 +38,8 @@ class ResidentShards:
         if budget_bytes is None:
             budget_bytes = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else CPU_BUDGET_BYTES
         self.shards, self.device, self.free_bytes = shards, device, budget_bytes
-        self.sizes = {split: [shard.size(split) for shard in shards] for split in Split if split != Split.UNDECIDED}
+        splits = [Split.TRAIN, Split.VALIDATION, Split.TEST, Split.GLOBAL_TEST]
+        self.sizes = {split: [shard.size(split) for shard in shards] for split in splits}
         self.kept: dict[Split, bool] = {}
         self.held: dict[tuple[int, Split], tuple[Tensor, Tensor]] = {}
 

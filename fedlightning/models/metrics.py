@@ -68,8 +68,10 @@ class Scorer(nn.Module):
         if auc:
             with _any_classes():
                 aucs = [
-                    multiclass_auroc(*own, classes, average=None, validate_args=False).tolist() if size else []
-                    for size, *own in zip(sizes, probabilities.split(list(sizes)), y.split(list(sizes)), strict=True)
+                    multiclass_auroc(own, truth, classes, average=None, validate_args=False).tolist()
+                    if len(own)
+                    else []
+                    for own, truth in zip(probabilities.split(list(sizes)), y.split(list(sizes)), strict=True)
                 ]
         return [
             self._scores(confusion, total / size, own) if size else dict(_NO_SAMPLES)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,37 @@ class LucidCNN(Classifier):
         self.convolution, self.output = nn.Linear(kernel * shape[1], filters), nn.Linear(filters, 1)
 
     def forward(self, windows: Tensor) -> Tensor:
-        return with_zero_logit(self.output(self.convolution(packet_spans(windows, self.kernel)).amax(1).relu()))
+        strongest, _ = _Strongest.apply(packet_spans(windows, self.kernel), self.convolution.weight)
+        return with_zero_logit(self.output((strongest + self.convolution.bias).relu()))
+
+
+class _Strongest(torch.autograd.Function):
+    """Each filter's maximum over spans [batch, steps, width], and the row of the span that gave it.
+
+    A filter's gradient comes from that span alone. Autograd would multiply all the others by zero.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(spans: Tensor, filters: Tensor) -> tuple[Tensor, Tensor]:
+        responses = spans @ filters.T
+        strongest = responses.amax(1)
+        rows = torch.arange(spans.shape[0] * spans.shape[1], dtype=torch.int32, device=spans.device)
+        return strongest, torch.where(responses == strongest[:, None], rows.view(spans.shape[0], -1, 1), 0).amax(1)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(*inputs, output[1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, Tensor]:
+        spans, filters, rows = ctx.saved_tensors
+        flat, weighted, to_spans = spans.flatten(0, 1), gradient[..., None], None
+        if ctx.needs_input_grad[0]:
+            to_spans = torch.zeros_like(flat).index_add(0, rows.flatten(), (weighted * filters).flatten(0, 1))
+            to_spans = to_spans.view_as(spans)
+        return to_spans, (nn.functional.embedding(rows, flat) * weighted).sum(0)
 
 
 class MLP(Classifier):
