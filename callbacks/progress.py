@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 class ProgressLines(Callback):
     """The time left follows from the steps that the remaining rounds hold, as rounds differ in size."""
 
-    def __init__(self, simulated: bool) -> None:
-        self.validation = "simulated validation" if simulated else "validation"
+    def __init__(self, kind_of_data: str) -> None:
+        self.validation = f"{kind_of_data}validation"
 
     def on_fit_start(self, plan: Plan, progress: Progress) -> None:
         self.plan, self.started, self.first_round = plan, perf_counter(), progress.round

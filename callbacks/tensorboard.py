@@ -17,13 +17,20 @@ from .pictures import heat_map
 class TensorBoard(Callback):
     """The step is the round. With simulated data, every tag starts with `simulated-`.
 
+    With simulated samples `added` to real ones, those of the validation start with `partly-simulated-`.
+
     `label_counts` is clients × labels. It and `matrices`, by title, are drawn once; with None, nothing is drawn.
     """
 
     def __init__(
-        self, folder: Path, simulated: bool, label_counts: pd.DataFrame, matrices: Mapping[str, pd.DataFrame] | None
+        self,
+        folder: Path,
+        simulated: bool,
+        label_counts: pd.DataFrame,
+        matrices: Mapping[str, pd.DataFrame] | None,
+        added: bool = False,
     ) -> None:
-        self.folder, self.simulated = folder, simulated
+        self.folder, self.simulated, self.added = folder, simulated, added
         self.label_counts = label_counts.head(CLIENTS_IN_DETAIL)
         self.matrices = {} if matrices is None else {"samples by client and class": self.label_counts, **matrices}
 
@@ -78,4 +85,5 @@ class TensorBoard(Callback):
         self.writer.add_image(self._tag(group, title), picture, round_number, dataformats="HWC")
 
     def _tag(self, group: str, name: str) -> str:
-        return f"{'simulated-' if self.simulated else ''}{group}/{name}"
+        partly = "partly-simulated-" * (self.added and group.endswith("validation"))
+        return f"{'simulated-' if self.simulated else partly}{group}/{name}"

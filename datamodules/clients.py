@@ -8,13 +8,13 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from fedlightning.dataset import BENIGN, WINDOW_CLASSES, Dataset, Names, Split
+from fedlightning.dataset import HARMLESS_LABELS, WINDOW_CLASSES, Dataset, Names, Split
 from fedlightning.errors import require
 
 from .controls import Control
 from .partitioners import Partitioner
 from .shard import ClientShard, Encoder, Pool, in_parts
-from .splits import SplitSettings, draw_split, sample_hashes, thin_training
+from .splits import SplitSettings, draw_split, sample_hashes, split_additions, thin_training
 
 _SPLITS = (Split.TRAIN, Split.VALIDATION, Split.TEST, Split.GLOBAL_TEST)
 _NO_CONTROL = Control()
@@ -27,6 +27,7 @@ class Clients:
     dataset: Dataset
     hashes: np.ndarray
     digest: str  # of the samples as the source gave them
+    added: int = 0  # simulated samples, at the dataset's end
 
     @classmethod
     def deal(
@@ -36,6 +37,7 @@ class Clients:
         partitioner: Partitioner | None,
         seed: int,
         control: Control = _NO_CONTROL,
+        added: Dataset | None = None,
     ) -> "Clients":
         """Split, then partition: the test samples are the same whichever way the clients are cut."""
         require(len(dataset) > 0, "The data hold no samples. Check data.path.")
@@ -43,13 +45,23 @@ class Clients:
         client = _assign(dataset, partitioner, seed)
         control.hold_out(dataset, client, split)
         notes = thin_training(dataset, split, hashes, settings, seed)
+        digest = digest_of(dataset, hashes)
+        if added:
+            require(not partitioner, "Simulated episodes belong to the sites. Set partition to null, or them to 0.")
+            own = split_additions(added, dataset, split, settings.validation, seed)
+            if control.unseen_client in added.client.names:
+                own[added.client.codes == added.client.names.index(control.unseen_client)] = Split.UNDECIDED
+            added = replace(added, split=own)[np.flatnonzero(own != Split.UNDECIDED)]
+            notes.append(f"{len(added):,} simulated windows are added to training and validation. None is tested.")
+            dataset = Dataset.concatenate([replace(dataset, split=split), added])
+            split, client, hashes = dataset.split, dataset.client, np.concatenate([hashes, sample_hashes(added)])
         client = control.regroup(client, split)
         require(bool((split == Split.TRAIN).any()), "The data hold no training samples. Check data.path.")
         idle = np.setdiff1d(client.codes[split != Split.GLOBAL_TEST], client.codes[split == Split.TRAIN])
         if len(idle) and control == _NO_CONTROL:
             notes.append(f"{len(idle):,} client(s) have no training samples, such as {client.names[idle[0]]!r}.")
         dealt = replace(dataset, split=split, client=client, warnings=(*dataset.warnings, *notes))
-        return cls(dealt, hashes, digest_of(dataset, hashes))
+        return cls(dealt, hashes, digest, len(added or ()))
 
     @classmethod
     def for_testing(cls, dataset: Dataset) -> "Clients":
@@ -75,9 +87,10 @@ class Clients:
         names = self.dataset.client.names
         return [ClientShard(name, pool, rows, batch_size) for name, rows in zip(names, self._rows, strict=True)]
 
-    def label_counts(self) -> pd.DataFrame:
-        """Samples in use, clients × labels."""
-        client, label, used = self.dataset.client, self.dataset.label, self.dataset.split != Split.UNDECIDED
+    def label_counts(self, split: Split | None = None) -> pd.DataFrame:
+        """The samples of one split, or all in use: clients × labels."""
+        client, label = self.dataset.client, self.dataset.label
+        used = self.dataset.split != Split.UNDECIDED if split is None else self.dataset.split == split
         counts = np.zeros((len(client.names), len(label.names)), np.int64)
         np.add.at(counts, (client.codes[used], label.codes[used]), 1)
         return pd.DataFrame(counts, list(client.names), list(label.names))
@@ -97,7 +110,7 @@ class Clients:
         """Each sample's index among a model's classes."""
         label = self.dataset.label
         if self.dataset.windows:
-            return np.array([name != BENIGN for name in label.names], np.int64)[label.codes]
+            return np.array([name not in HARMLESS_LABELS for name in label.names], np.int64)[label.codes]
         index = {name.casefold(): position for position, name in enumerate(classes)}
         unknown = [label.names[code] for code in np.unique(label.codes) if label.names[code].casefold() not in index]
         require(

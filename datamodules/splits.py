@@ -59,6 +59,19 @@ def draw_split(dataset: Dataset, settings: SplitSettings, seed: int) -> np.ndarr
     return split
 
 
+def split_additions(added: Dataset, dataset: Dataset, split: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """A `Split` for simulated samples, of whose groups this share validates.
+
+    One that is made from a flow of `dataset` follows that flow, and is left out if the flow is tested.
+    """
+    groups = pd.factorize(added.group)[0]
+    own = np.where(generator(seed, Purpose.ADDITIONS).random(len(added))[groups] < share, Split.VALIDATION, Split.TRAIN)
+    for side in (Split.TRAIN, Split.VALIDATION):
+        own[np.isin(added.group, dataset.group[split == side])] = side
+    own[np.isin(added.group, dataset.group[split >= Split.TEST])] = Split.UNDECIDED
+    return own.astype(np.int8)
+
+
 def thin_training(
     dataset: Dataset, split: np.ndarray, hashes: np.ndarray, settings: SplitSettings, seed: int
 ) -> list[str]:

@@ -10,7 +10,8 @@ if not (Path(__file__).parent / "datamodules").is_dir():
 
 _HOMES = dict.fromkeys(("fit", "prepare", "test"), "commands")
 _HOMES |= {"inspect": "traffic.inspection", "report": "reports", "sweep": "studies.sweep"}
-__all__ = ["fit", "inspect", "prepare", "report", "sweep", "test"]
+_HOMES |= {"export": "exporting", "calibrate": "detection.calibration", "detect": "detection.alerts"}
+__all__ = ["calibrate", "detect", "export", "fit", "inspect", "prepare", "report", "sweep", "test"]
 
 
 def __getattr__(name: str) -> Any:

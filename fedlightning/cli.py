@@ -4,7 +4,9 @@ import argparse
 import gc
 import json
 import logging
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -32,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     try:
         arguments, flags = _parser().parse_known_args(argv)
+        name = arguments.name
+        require(not flags or "data_path" in arguments, f"{name} does not know {' '.join(flags)}. See {name} --help.")
         if getattr(arguments, "data_path", None) is not None:
             flags.append(f"--data.path={arguments.data_path}")
         encoding = sys.stdout.encoding or "utf-8"
@@ -79,7 +83,43 @@ def _test(arguments: argparse.Namespace, flags: list[str]) -> str:
     from fedlightning.commands import test
 
     metrics = test(arguments.run, flags, allow_import=arguments.allow_import)
-    return json.dumps(metrics, indent=2) if arguments.json else display.scores_table(metrics)
+    if arguments.json:
+        return json.dumps(metrics, indent=2)
+    parts = [display.scores_table(metrics)] if "test" in metrics else []
+    return "\n\n".join(parts + ([display.drill_table(metrics["drill"])] if "drill" in metrics else []))
+
+
+def _export(arguments: argparse.Namespace, flags: list[str]) -> str:
+    from fedlightning.exporting import export
+
+    options = {name: getattr(arguments, name) for name in ("benign", "client", "allow_import")}
+    return str(export(arguments.run, arguments.out, **options))
+
+
+def _calibrate(arguments: argparse.Namespace, flags: list[str]) -> str:
+    from fedlightning.detection.calibration import calibrate
+
+    found = calibrate(arguments.detector, arguments.inputs, alerts_per_day=arguments.budget, rotated=arguments.rotated)
+    text = (
+        "The threshold is {threshold:.10g}. In these {hours:,.2f} hours it gives {alerts:,} alert(s), "
+        "against {alerts_uncalibrated:,} uncalibrated."
+    )
+    return json.dumps(found, indent=2) if arguments.json else text.format(**found)
+
+
+def _detect(arguments: argparse.Namespace, flags: list[str]) -> str:
+    stop, signals = threading.Event(), (signal.SIGINT, signal.SIGTERM)
+    before = [signal.signal(number, lambda *_: stop.set()) for number in signals]
+    try:
+        from fedlightning.detection.alerts import detect
+
+        options = {"scores": arguments.scores, "rotated": arguments.rotated, "stop": stop}
+        for alert in detect(arguments.detector, arguments.inputs, **options):
+            print(json.dumps(alert), flush=True)
+    finally:
+        for number, handler in zip(signals, before, strict=True):
+            signal.signal(number, handler)
+    return ""
 
 
 def _sweep(arguments: argparse.Namespace, flags: list[str]) -> str:
@@ -98,14 +138,18 @@ def _sweep(arguments: argparse.Namespace, flags: list[str]) -> str:
 def _report(arguments: argparse.Namespace, flags: list[str]) -> str:
     from fedlightning.reports import report
 
-    require(not flags, f"report does not know {' '.join(flags)}. See report --help.")
     return str(report(arguments.folder, arguments.target))
+
+
+def _configs(arguments: argparse.Namespace, flags: list[str]) -> str:
+    from fedlightning.config_files import copy_configs, shipped_configs
+
+    return str(copy_configs(arguments.out)) if arguments.out else "\n".join(shipped_configs())
 
 
 def _inspect(arguments: argparse.Namespace, flags: list[str]) -> str:
     from fedlightning.traffic.inspection import inspect, render_json, render_text
 
-    require(not flags, f"inspect does not know {' '.join(flags)}. See inspect --help.")
     summaries = inspect(arguments.captures, arguments.rotated, arguments.packets)
     for summary in summaries:
         for warning in summary.warnings:
@@ -121,7 +165,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def add(command: object, name: str, summary: str, add_help: bool = True) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=summary, description=summary, add_help=add_help, allow_abbrev=False)
-        subparser.set_defaults(command=command)
+        subparser.set_defaults(command=command, name=name)
         return subparser
 
     fit = add(_fit, "fit", "prepare the data, train a model across the clients, and test it", add_help=False)
@@ -130,6 +174,12 @@ def _parser() -> argparse.ArgumentParser:
     sweep = add(_sweep, "sweep", "run a study: methods, settings and seeds side by side, with a report")
     report = add(_report, "report", "write the page, tables and plots of a run or a study")
     inspect = add(_inspect, "inspect", "show what packet captures hold")
+    export = add(_export, "export", "write a run's model as a detector")
+    calibrate = add(_calibrate, "calibrate", "set a detector's threshold from a site's benign captures")
+    detect = add(_detect, "detect", "print alerts, as JSON lines, for captures, a pipe or tables")
+
+    configs = add(_configs, "configs", "list the shipped configs and studies, which --config finds by name")
+    configs.add_argument("--out", metavar="DIR", help="copy them into this folder")
 
     for command in (fit, prepare):
         command.add_argument("-h", "--help", action=_HelpWithSettings, nargs=0, help="show this, and every setting")
@@ -139,7 +189,19 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--out", metavar="DIR", help="the run folder, in place of logs/NAME/version_N")
     fit.add_argument("--resume", action="store_true", help="continue the run in --out, or the newest of this name")
     fit.add_argument("--print_config", action="store_true", help="print the resolved settings, and stop")
-    test.add_argument("run", metavar="RUN", help="a run folder")
+    test.add_argument("run", metavar="RUN", help="a run folder, or a detector to test on the drill in --data.path")
+    export.add_argument("run", metavar="RUN", help="a run folder")
+    export.add_argument("--out", required=True, metavar="DIR", help="the detector's folder, new or empty")
+    export.add_argument("--benign", metavar="CLASS", help="the class that is no attack, if not benign, normal or 0")
+    export.add_argument("--client", metavar="NAME", help="take this client's own model, from a personalised run")
+    for command in (calibrate, detect):
+        command.add_argument("detector", metavar="DIR", help="what export wrote")
+    calibrate.add_argument("inputs", nargs="+", metavar="CAPTURE", help="benign captures, or folders of rotated ones")
+    calibrate.add_argument(
+        "--alerts-per-day", dest="budget", type=float, default=1.0, metavar="N", help="the budget of false alerts (1)"
+    )
+    detect.add_argument("inputs", nargs="+", metavar="INPUT", help="captures, folders of rotated ones, - or tables")
+    detect.add_argument("--scores", metavar="OUT.csv", help="write a row for each window or table row")
     sweep.add_argument("--config", required=True, metavar="FILE", help="the study; any setting of fit is a flag too")
     sweep.add_argument("--out", metavar="DIR", help="the study folder, in place of logs/STUDY/BASE")
     sweep.add_argument("--base", metavar="FILE", help="the config that the methods change, in place of the study's")
@@ -149,13 +211,15 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--target", type=float, metavar="ACCURACY", help="count the rounds to this validation accuracy")
     for command in (fit, prepare, test, sweep):
         command.add_argument("--data.path", dest="data_path", metavar="PATH", help="where the data lie")
+    for command in (fit, prepare, test, sweep, export):
         command.add_argument(
             "--allow-import", action="append", default=[], metavar="PACKAGE", help="let the config name its classes"
         )
     inspect.add_argument("captures", nargs="+", metavar="CAPTURE", help="pcap or pcapng files, compressed or not")
-    inspect.add_argument("--rotated", action="store_true", help="read the files as one capture, in order of time")
+    for command in (inspect, calibrate, detect):
+        command.add_argument("--rotated", action="store_true", help="read the files as one capture, in order of time")
     inspect.add_argument("--packets", type=Path, metavar="OUT.csv", help="write a row for each used packet")
-    for command in (test, inspect):
+    for command in (test, inspect, calibrate):
         command.add_argument("--json", action="store_true", help="print JSON")
     return parser
 

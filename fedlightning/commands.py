@@ -8,21 +8,23 @@ from time import perf_counter
 from typing import Any
 
 from fedlightning import runs
-from fedlightning.checkpoint import load_checkpoint
 from fedlightning.config import Config, load_config
-from fedlightning.config_files import Overrides, changed_settings, dump_config, flatten, read_yaml
+from fedlightning.config_files import Overrides, as_flags, changed_settings, dump_config, flatten, read_yaml
 from fedlightning.datamodules.clients import Clients, digest_of
-from fedlightning.datamodules.sources import Table
+from fedlightning.datamodules.sources import SitesFile, Table
 from fedlightning.datamodules.splits import sample_hashes
 from fedlightning.dataset import Dataset
+from fedlightning.detection.detector import MANIFEST, Detector
+from fedlightning.detection.drill import drill
 from fedlightning.errors import require
 from fedlightning.federation.evaluation import final_scores
 from fedlightning.federation.ranks import choose_devices, pinned_threads, single_rank
 from fedlightning.federation.shards import ResidentShards
-from fedlightning.job import Job, score_reference, stored_encoder
+from fedlightning.job import Job, score_reference
 from fedlightning.launchers import leads
 from fedlightning.reports import report
 from fedlightning.tables.encoding import TableEncoder
+from fedlightning.trained import TrainedRun
 
 log = logging.getLogger(__name__)
 
@@ -96,20 +98,20 @@ def fit(
 def test(run: str | Path, overrides: Overrides = (), *, allow_import: Sequence[str] = ()) -> dict[str, Any]:
     """Score a run's best model on its own test data or, where the overrides name other data, on all of those.
 
+    Another sites file is a drill, whose attacks and false alerts are counted too.
+
     Args:
-        run: A run folder. Nothing is written to it.
+        run: A run folder or, for a drill alone, a detector's. Nothing is written to it.
         overrides: Such as `{"data.path": "other.yaml"}`.
         allow_import: Packages whose classes the run's config may name.
     """
-    folder = runs.RunFolder(Path(run))
-    require(folder.config.is_file(), f"{run} is not a run folder: it has no config.yaml. Give one that fit wrote.")
-    settings, resolved = load_config(folder.config, overrides, allow_import)
-    require(not settings.reference, f"{run} is a run of a reference model, which is scored but not stored.")
-    state_dict, facts = load_checkpoint(folder.checkpoint("best"))
+    if Path(run, MANIFEST).is_file():
+        return _test_detector(Detector.open(run), overrides)
+    trained = TrainedRun.open(run, overrides, allow_import)
+    folder, settings, resolved, facts, encoder, model = vars(trained).values()
     changes = changed_settings(read_yaml(folder.config), resolved)
     fixed = [change for key, change in changes.items() if not key.startswith(("data", *FREE_ON_RESUME, "threads"))]
     require(not fixed, f"test takes other data and devices, but no other settings: {'; '.join(fixed)}.")
-    encoder = stored_encoder(facts)
 
     other_data = any(key.startswith("data") for key in changes)
     source = settings.data
@@ -133,15 +135,23 @@ def test(run: str | Path, overrides: Overrides = (), *, allow_import: Sequence[s
         log.info("These are not the run's own data, so all %s samples are scored.", f"{len(dataset):,}")
         clients = Clients.for_testing(dataset)
 
-    model = settings.model(encoder.shape, facts["classes"])
-    model.load_state_dict(state_dict)
     fabric = single_rank(choose_devices(settings.accelerator, 1, useful=1)[0])
     data = ResidentShards(clients.shards(encoder, model.classes, settings.local.batch_size), fabric.device)
     with pinned_threads(settings.threads):
         scores = final_scores(fabric, model.to(fabric.device), data, clients.test_split)
     if not own:
         del scores["test_without_copies"]  # the training samples are not at hand
+        if isinstance(source, SitesFile):
+            scores["drill"] = drill(trained.detector(), source.captures())
     return {"format": runs.FORMAT, "simulated": dataset.simulated, "best_round": facts["round"], **scores}
+
+
+def _test_detector(detector: Detector, overrides: Overrides) -> dict[str, Any]:
+    flags = as_flags(overrides)
+    alone = len(flags) == 1 and flags[0].startswith("--data.path=")
+    require(alone, "A detector is tested on a labelled drill. Give --data.path a sites file, and no other setting.")
+    captures = SitesFile(flags[0].partition("=")[2]).captures()
+    return {"format": runs.FORMAT, "simulated": detector.manifest.simulated, "drill": drill(detector, captures)}
 
 
 def _deal(settings: Config, dataset: Dataset) -> Clients:

@@ -13,7 +13,16 @@ import jsonargparse
 import yaml
 
 from fedlightning import models, strategies
-from fedlightning.config_files import COMPONENTS, Overrides, as_flags, check_imports, dump_config, flatten, read_yaml
+from fedlightning.config_files import (
+    COMPONENTS,
+    Overrides,
+    as_flags,
+    check_imports,
+    dump_config,
+    find_config,
+    flatten,
+    read_yaml,
+)
 from fedlightning.datamodules import partitioners, sources
 from fedlightning.datamodules.clients import Clients
 from fedlightning.datamodules.controls import Control
@@ -113,7 +122,8 @@ class Config:
             require(fits, f"{name} is {count}; it must lie between 1 and {_MAX_PROCESSES}.")
 
     def deal(self, dataset: Dataset) -> Clients:
-        return Clients.deal(dataset, self.split, self.partition, self.seed, self.control)
+        added = self.data.additions(self.seed)
+        return Clients.deal(dataset, self.split, self.partition, self.seed, self.control, added)
 
 
 def load_config(
@@ -123,7 +133,7 @@ def load_config(
 
     `overrides` are flags, or values by dotted key. The file may name classes of the packages in `allow_import`.
     """
-    return resolve_config(read_yaml(Path(path)), overrides, allow_import, path)
+    return resolve_config(read_yaml(find_config(path)), overrides, allow_import, path)
 
 
 def resolve_config(

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+import fedlightning
 from fedlightning.errors import UserError, require
 
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -24,6 +25,34 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+
+def shipped_configs() -> dict[str, Path]:
+    """By name, such as `plant` or `studies/rbtnet_ablations`."""
+    root = next(folder for root in fedlightning.__path__ if (folder := Path(root, "configs")).is_dir())
+    return {path.relative_to(root).with_suffix("").as_posix(): path for path in sorted(root.rglob("*.yaml"))}
+
+
+def find_config(name: str | Path) -> Path:
+    """The file, if there is one. Otherwise a shipped config, with or without `configs/`, `studies/` and `.yaml`."""
+    if Path(name).exists() and not Path(name).is_dir():
+        return Path(name)
+    key, shipped = Path(name).as_posix().removeprefix("configs/").removesuffix(".yaml"), shipped_configs()
+    found = shipped.get(key) or shipped.get(f"studies/{key}")
+    if not found:
+        raise UserError(f"Cannot read the config {name}: no such file. `fedlightning configs` lists the shipped ones.")
+    return found
+
+
+def copy_configs(out: str | Path) -> Path:
+    """Copy the shipped configs and studies into a folder. No file is overwritten."""
+    copies = {Path(out, f"{name}.yaml"): path for name, path in shipped_configs().items()}
+    for taken in filter(Path.exists, copies):
+        raise UserError(f"{taken} already exists. Give another --out.")
+    for copy, path in copies.items():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(path.read_bytes())
+    return Path(out)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

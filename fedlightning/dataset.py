@@ -12,6 +12,8 @@ import numpy as np
 
 BENIGN = "benign"
 WINDOW_CLASSES = (BENIGN, "attack")
+SIMULATED_LABELS = ("benign (simulated)", "flood (simulated)")  # of windows that are added to real ones
+HARMLESS_LABELS = (BENIGN, SIMULATED_LABELS[0])
 
 
 class Split(IntEnum):
@@ -139,3 +141,7 @@ class Source(ABC):
     @abstractmethod
     def load(self, seed: int) -> Dataset:
         """Read the samples, through the cache. The same inputs and seed give the same samples in the same order."""
+
+    def additions(self, seed: int) -> Dataset | None:
+        """Simulated samples for the source's clients. They train and validate, and are never tested."""
+        return None

@@ -53,3 +53,18 @@ def scores_table(metrics: dict[str, Any]) -> str:
         ]
         parts.append(table([["class", "support", *(_COLUMNS[key] for key in keys)], *body]))
     return "\n\n".join(parts)
+
+
+def drill_table(drill: dict[str, Any]) -> str:
+    """What `test` prints about a labelled drill."""
+    rows: list[list[object]] = [["capture", "attack", "start", "seconds to alert"]]
+    for capture in drill["captures"]:
+        for attack in capture["attacks"]:
+            delay = attack["seconds_to_alert"]
+            rows.append(
+                [capture["name"], attack["label"], attack["start"][:19], "missed" if delay is None else f"{delay:.1f}"]
+            )
+    lines = [f"The threshold {drill['threshold']:.6g} catches {drill['caught']:,} of {drill['incidents']:,} incidents."]
+    lines += [table(rows)] * (len(rows) > 1)
+    rate = f": {drill['false_alerts_per_hour']:,.2f} an hour" if drill["hours"] else ""
+    return "\n".join([*lines, f"{drill['false_alerts']:,} false alerts in {drill['hours']:,.2f} hours{rate}."])

@@ -22,7 +22,7 @@ from fedlightning.datamodules.controls import Control
 from fedlightning.datamodules.shard import ClientShard, Encoder
 from fedlightning.dataset import Split
 from fedlightning.errors import UserError, require
-from fedlightning.federation.evaluation import final_scores
+from fedlightning.federation.evaluation import CLIENTS_IN_DETAIL, final_scores
 from fedlightning.federation.exchange import gather
 from fedlightning.federation.planning import STEPS_WORTH_COMPILING, can_stack, make_plan, stack_that_pays
 from fedlightning.federation.ranks import choose_devices, launch, pinned_threads, single_rank
@@ -111,12 +111,20 @@ class Job:
         names = [feature.name for feature in dataset.features]
         matrices = {title: pd.DataFrame(matrix.numpy(), names, names) for title, matrix in model.heat_maps().items()}
         callbacks: list[Callback] = [
-            TensorBoard(run.path, dataset.simulated, self.clients.label_counts(), None if quiet else matrices),
+            TensorBoard(
+                run.path,
+                dataset.simulated,
+                self.clients.label_counts(),
+                None if quiet else matrices,
+                self.clients.added > 0,
+            ),
             DeviceLog(run),
             Checkpoints(run, model, self.facts),
         ]
         if not quiet:  # last, so that a round on the screen is a round on the disk
-            callbacks.append(ProgressLines(dataset.simulated))
+            callbacks.append(
+                ProgressLines("simulated " if dataset.simulated else "partly simulated " * (self.clients.added > 0))
+            )
         threads, split = self.settings.threads, self.clients.test_split
         same = same | {"the digest of the data": self.facts["data"]}
         rank = _Rank(self.federation, self.shards, self.progress, threads, split, self.about, same, run, time())
@@ -217,9 +225,7 @@ def _encode(settings: Config, clients: Clients) -> tuple[Encoder, list[ClientSha
 
 def _about(settings: Config, clients: Clients) -> dict[str, Any]:
     simulated = clients.dataset.simulated
-    return {"format": runs.FORMAT, "name": settings.name, "simulated": simulated, "audit": audit(clients)}
-
-
-def stored_encoder(facts: dict[str, Any]) -> Encoder:
-    """The encoder in a checkpoint."""
-    return (WindowScaler if facts["windows"] else TableEncoder).from_state(facts["encoder"])
+    counts = clients.label_counts(Split.TRAIN)
+    counts = counts if len(counts) <= CLIENTS_IN_DETAIL else counts.sum().to_frame("all").T
+    about = {"format": runs.FORMAT, "name": settings.name, "simulated": simulated, "simulated_added": clients.added}
+    return about | {"training": counts.to_dict("index"), "audit": audit(clients)}

@@ -13,6 +13,8 @@ class Purpose(IntEnum):
     INITIAL_WEIGHTS = 3
     CLIENT_DRAW = 4
     LOCAL_TRAINING = 5
+    ADDITIONS = 6
+    FAULTS = 7
 
 
 def generator(seed: int, purpose: Purpose, round_number: int = 0, client: int = 0) -> np.random.Generator:

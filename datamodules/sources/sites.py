@@ -6,13 +6,15 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from fedlightning.dataset import BENIGN, Dataset, Names, Source
-from fedlightning.errors import UserError
-from fedlightning.traffic.extract import Caps, WindowSettings, extract, missed_rules
+from fedlightning.errors import UserError, require
+from fedlightning.traffic.extract import Caps, Capture, WindowSettings, extract, missed_rules
 from fedlightning.traffic.inspection import inspect, render_text
+from fedlightning.traffic.mixing import mixed_windows
 from fedlightning.traffic.rules import IGNORE
 from fedlightning.traffic.sites_file import EXAMPLE, Entry, read_sites_file
 
 CAPTURES_SHOWN = 3
+MAX_EPISODES = 100_000
 # Labels whose writer most likely meant no attack.
 HARMLESS_WORDS = (BENIGN, IGNORE, "normal", "clean", "legitimate", "background", "baseline")
 SIMILARITY = 0.8
@@ -26,16 +28,17 @@ class SitesFile(Source):
         path: The sites file: YAML that gives each client its capture files and labelling rules.
         window: How flows are cut into windows.
         caps: The most windows that are sampled from one capture.
+        simulated_episodes: For each client, so many slots of simulated floods and harmless traffic, mixed into its
+            benign captures. They train and validate, and are never tested.
     """
 
     path: str | None = None
     window: WindowSettings = field(default_factory=WindowSettings)
     caps: Caps = field(default_factory=Caps)
+    simulated_episodes: int = 0
 
     def load(self, seed: int) -> Dataset:
-        if not self.path:
-            raise UserError(f"Give --data.path a sites file, which lists each client's captures:\n{EXAMPLE}")
-        entries = read_sites_file(Path(self.path).expanduser())
+        entries = self.entries()
         dataset = Dataset.concatenate([self._load_entry(entry, seed) for entry in entries])
         for code, client in enumerate(dataset.client.names):
             if code not in dataset.client.codes:
@@ -46,6 +49,24 @@ class SitesFile(Source):
                 )
         doubts = (f"{self.path}: {doubt}" for doubt in _doubts(entries, dataset.label.names))
         return replace(dataset, warnings=(*dataset.warnings, *doubts))
+
+    def additions(self, seed: int) -> Dataset | None:
+        count = self.simulated_episodes
+        require(0 <= count <= MAX_EPISODES, f"data.simulated_episodes is {count}; give 0 to {MAX_EPISODES:,}.")
+        if not count:
+            return None
+        sites: dict[str, list[Capture]] = {}
+        for entry in self.entries():
+            sites.setdefault(entry.client, []).extend(entry.captures)
+        return Dataset.concatenate([mixed_windows(*site, self.window, count, seed) for site in sites.items()])
+
+    def captures(self) -> list[Capture]:
+        return [capture for entry in self.entries() for capture in entry.captures]
+
+    def entries(self) -> list[Entry]:
+        if not self.path:
+            raise UserError(f"Give --data.path a sites file, which lists each client's captures:\n{EXAMPLE}")
+        return read_sites_file(Path(self.path).expanduser())
 
     def _load_entry(self, entry: Entry, seed: int) -> Dataset:
         parts = [extract(capture, self.window, self.caps, seed) for capture in entry.captures]

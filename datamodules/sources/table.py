@@ -57,7 +57,7 @@ class Table(Source):
     text_encoding: str = "utf-8"
 
     def load(self, seed: int) -> Dataset:
-        schema = self._schema()
+        schema = self.own_schema()
         if not self.path:
             raise UserError(f"Set --data.path to {schema.wants or 'a CSV, TSV, Parquet or ARFF file'}")
         self._refuse_contradictions(schema)
@@ -75,7 +75,7 @@ class Table(Source):
         inputs = replace(self, columns=columns, categorical=categorical, numeric=numeric, keep=[], drop=[])
         return replace(inputs, path=path, test_path=None, client_column=None, classes=list(classes))
 
-    def _schema(self) -> Schema:
+    def own_schema(self) -> Schema:
         if self.schema:
             schema = load_schema(self.schema)
             return schema.with_label(self.label) if self.label else schema

@@ -3,6 +3,7 @@
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from lightning.fabric import Fabric
 from torch import Tensor
@@ -75,4 +76,7 @@ def final_scores(fabric: Fabric, model: Classifier | Reference, data: ResidentSh
         scores["labels"] = {
             name: {"samples": len(h), "accuracy": float(h.mean())} for name, h in hits.items() if len(h)
         }
+        logits, y = predict(fabric, model, data, Split.VALIDATION)
+        attacks = logits[y == 1].nan_to_num().double().softmax(1)[:, 1].numpy()
+        scores["validation_attack_scores"] = np.percentile(attacks, range(101)).tolist() if len(attacks) else []
     return scores

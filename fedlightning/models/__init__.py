@@ -2,8 +2,21 @@
 
 from fedlightning.models.classifier import Batch, Classifier
 from fedlightning.models.feddynst import FedDynST
+from fedlightning.models.floodnet import FloodNet
 from fedlightning.models.rbtnet import RBTNet
 from fedlightning.models.table_baselines import CNNGRU, LSTM, RNN
 from fedlightning.models.window_baselines import MLP, FedDDoS, LucidCNN
 
-__all__ = ["CNNGRU", "LSTM", "MLP", "RNN", "Batch", "Classifier", "FedDDoS", "FedDynST", "LucidCNN", "RBTNet"]
+__all__ = [
+    "CNNGRU",
+    "LSTM",
+    "MLP",
+    "RNN",
+    "Batch",
+    "Classifier",
+    "FedDDoS",
+    "FedDynST",
+    "FloodNet",
+    "LucidCNN",
+    "RBTNet",
+]

@@ -113,6 +113,12 @@ def packet_spans(windows: Tensor, kernel: int) -> Tensor:
     return torch.cat([windows[:, start : start + steps] for start in range(kernel)], -1)
 
 
+def perceptron(inputs: int, hidden: int, outputs: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, outputs)
+    )
+
+
 def with_zero_logit(logits: Tensor) -> Tensor:
     """Give the first class the logit 0. The softmax of two classes is then the sigmoid of the network's one logit."""
     return nn.functional.pad(logits, (1, 0))

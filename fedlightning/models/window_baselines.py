@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedlightning.errors import require
-from fedlightning.models.classifier import Classifier, packet_spans, with_zero_logit
+from fedlightning.models.classifier import Classifier, packet_spans, perceptron, with_zero_logit
 
 
 class LucidCNN(Classifier):
@@ -76,7 +76,7 @@ class MLP(Classifier):
         super().__init__(shape, classes)
         self.save_hyperparameters()
         self.require_sizes("hidden")
-        self.layers = _perceptron(math.prod(shape), hidden, len(classes) - 1)
+        self.layers = perceptron(math.prod(shape), hidden, len(classes) - 1)
 
     def forward(self, x: Tensor) -> Tensor:
         return with_zero_logit(self.layers(x.flatten(1)))
@@ -106,7 +106,7 @@ class FedDDoS(Classifier):
         kept = math.ceil(keep * shape[1])
         self.register_buffer("selected", torch.arange(kept))
         self.convolutions = nn.ModuleList(nn.Linear(3 * width, channels) for width in (kept, channels, channels))
-        self.layers = _perceptron(channels, hidden, 1)
+        self.layers = perceptron(channels, hidden, 1)
 
     def forward(self, windows: Tensor) -> Tensor:
         def convolve(index: int, z: Tensor) -> Tensor:
@@ -128,9 +128,3 @@ class FedDDoS(Classifier):
         correlation = ((xy - x * y) / ((xx - x * x) * (y - y * y)).sqrt()).nan_to_num(0, 0, 0)
         strongest = correlation.abs().argsort(descending=True, stable=True)
         self.selected.copy_(strongest[: len(self.selected)].sort().values)
-
-
-def _perceptron(inputs: int, hidden: int, outputs: int) -> nn.Module:
-    return nn.Sequential(
-        nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, outputs)
-    )

@@ -126,6 +126,8 @@ def _caption(group: str, text: str) -> str:
 def _svg(figure: Figure, results: Results) -> bytes:
     if results.simulated:
         figure.suptitle("simulated data")
+    elif results.partly_simulated:
+        figure.suptitle("trained and validated on partly simulated data, tested on real data")
     content = io.BytesIO()
     figure.savefig(content, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return content.getvalue()

@@ -88,6 +88,10 @@ class Results:
     quotes: list[tuple[Quote, bool]] = field(default_factory=list)
 
     @property
+    def partly_simulated(self) -> bool:
+        return any(metrics.get("simulated_added") for row in self.rows for metrics in row.all_runs)
+
+    @property
     def factors(self) -> dict[str, list[Row]]:
         return {factor: list(rows) for factor, rows in groupby(self.rows, lambda row: row.factor)}
 

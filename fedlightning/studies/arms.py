@@ -11,7 +11,7 @@ from typing import Any
 from fedlightning.config import Config, resolve_config
 from fedlightning.config_files import flatten
 from fedlightning.datamodules.clients import Clients
-from fedlightning.dataset import BENIGN
+from fedlightning.dataset import BENIGN, SIMULATED_LABELS
 from fedlightning.errors import UserError
 from fedlightning.studies.study import EACH, Settings, Study
 
@@ -52,7 +52,9 @@ class Arms:
         for factor, values in (study.vary or {"": [""]}).items():
             if values == EACH:
                 counts = self._clients({}).label_counts()
-                attacks = [label for label in counts if label != BENIGN and counts[label].any()]
+                attacks = [
+                    label for label in counts if label not in (BENIGN, *SIMULATED_LABELS) and counts[label].any()
+                ]
                 values = self._training_clients({}) if factor.endswith("client") else attacks
             yield from ((factor, value) for value in values)
 

@@ -11,7 +11,7 @@ from typing import Any
 from fedlightning import runs
 from fedlightning.commands import FREE_ON_RESUME, announce, fit
 from fedlightning.config import Config, load_config
-from fedlightning.config_files import Overrides, as_flags, changed_settings, dump_config, read_yaml
+from fedlightning.config_files import Overrides, as_flags, changed_settings, dump_config, find_config, read_yaml
 from fedlightning.datamodules.clients import Clients
 from fedlightning.errors import UserError, require
 from fedlightning.federation.ranks import choose_devices
@@ -45,7 +45,7 @@ def sweep(
         allow_import: Packages whose classes the files may name.
     """
     require(not outside_launch(), "A sweep starts its own processes, on one machine. Run it without torchrun or srun.")
-    study = read_study(Path(config), allow_import)
+    study = read_study(find_config(config), allow_import)
     seeds = study.seeds if seeds is None else seeds
     require(
         isinstance(seeds, int) and 1 <= seeds <= MAX_SEEDS, f"seeds is {seeds}; it must lie between 1 and {MAX_SEEDS}."

@@ -54,13 +54,19 @@ def interpret(
     if client:
         clients = _texts(cells.pop(*find_columns([client], cells, f"{path}: data.client_column")))
     cells = {name: texts for name, texts in cells.items() if name_key(name) not in unwanted}
-    warnings = sheet.warnings
-    decimal = mark or decimal_mark(cells, sheet.separator, str(path))
-    if decimal == "," and not mark:
-        warnings += (f"{path}: read numbers with a decimal comma; data.decimal overrules that",)
-    columns = {name_key(name): Column.read(texts, decimal) for name, texts in cells.items()}
+    columns, warnings = read_columns(cells, sheet, mark, path)
     categorical = frozenset(name_key(schema.renamed(name)) for name in sheet.categorical)
     return FileRows(path, {name_key(name): name for name in names}, columns, label, clients, categorical, warnings)
+
+
+def read_columns(
+    cells: dict[str, pa.DictionaryArray], sheet: Sheet, mark: DecimalMark | None, path: Path
+) -> tuple[dict[str, Column], tuple[str, ...]]:
+    """Some of the sheet's columns by key, and all its warnings."""
+    warnings, decimal = sheet.warnings, mark or decimal_mark(cells, sheet.separator, str(path))
+    if decimal == "," and not mark:
+        warnings += (f"{path}: read numbers with a decimal comma; data.decimal overrules that",)
+    return {name_key(name): Column.read(texts, decimal) for name, texts in cells.items()}, warnings
 
 
 def joined_column(files: Sequence[FileRows], key: str) -> Column:

@@ -26,7 +26,7 @@ def kernel(function: Function) -> Function:
     """Compile a function that Python calls, on first use, and keep the machine code on disk."""
     # numba notices edits to the function's own file only, but names its cache files after the function.
     function.__qualname__ += "_" + code_digest(*(f"traffic/{name}.py" for name in KERNEL_MODULES))[:12]
-    return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+    return cast(Function, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
 
 
 def inner(function: Function) -> Function:

@@ -1,16 +1,16 @@
 """A labelled capture → sampled flow windows, through the cache."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from fedlightning.cache import cached_dataset
-from fedlightning.dataset import BENIGN, Dataset, Names, Split
+from fedlightning.dataset import BENIGN, Dataset, Feature, Names, Split
 from fedlightning.display import printable
 from fedlightning.errors import UserError
-from fedlightning.traffic.features import FEATURES
+from fedlightning.traffic.features import FEATURES, WITH_CONTEXT
 from fedlightning.traffic.packets import SECOND_NS, Skip
 from fedlightning.traffic.reader import CaptureReader, in_time_order
 from fedlightning.traffic.rules import IGNORE, Rule, first_match
@@ -40,6 +40,18 @@ class Capture:
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", printable(self.name or self.files[0].name))
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The labels that its windows can have, by code."""
+        named = dict.fromkeys([BENIGN, *(rule.label for rule in self.rules), self.label])
+        return tuple(label for label in named if label != IGNORE)
+
+    @property
+    def codes(self) -> np.ndarray:
+        """The label code of each result of `first_match`."""
+        outcomes = [*(rule.label for rule in self.rules), self.label]
+        return np.array([IGNORED if label == IGNORE else self.labels.index(label) for label in outcomes], np.int32)
+
 
 @dataclass(frozen=True)
 class WindowSettings:
@@ -48,10 +60,12 @@ class WindowSettings:
     Args:
         packets: A window holds a flow's first packets in a slot, at most this many.
         slot_seconds: The length of a slot.
+        context: Add protocol and TCP flags as bits, and counts of what else reaches the window's destination.
     """
 
     packets: int = 10
     slot_seconds: float = 10.0
+    context: bool = False
 
     def __post_init__(self) -> None:
         if not 1 <= self.packets <= MAX_WINDOW_PACKETS:
@@ -60,6 +74,17 @@ class WindowSettings:
             raise UserError(
                 f"window.slot_seconds is {self.slot_seconds}; give {MIN_SLOT_SECONDS} to {MAX_SLOT_SECONDS} seconds."
             )
+
+    @property
+    def features(self) -> tuple[Feature, ...]:
+        return WITH_CONTEXT if self.context else FEATURES
+
+    @property
+    def slot_ns(self) -> int:
+        return round(self.slot_seconds * SECOND_NS)
+
+    def flow_table(self) -> FlowTable:
+        return FlowTable(self.packets, self.slot_ns, context=self.context)
 
 
 @dataclass(frozen=True)
@@ -97,15 +122,12 @@ def missed_rules(capture: Capture, extracted: Dataset) -> set[int]:
 
 
 def _read_windows(capture: Capture, window: WindowSettings, caps: Caps, seed: int) -> Dataset:
-    outcomes = [*(rule.label for rule in capture.rules), capture.label]
-    labels = tuple(label for label in dict.fromkeys([BENIGN, *outcomes]) if label != IGNORE)
-    codes = np.array([IGNORED if label == IGNORE else labels.index(label) for label in outcomes], np.int32)
-    hits = np.zeros(len(outcomes), np.int64)
+    labels, codes = capture.labels, capture.codes
+    hits = np.zeros(len(codes), np.int64)
 
-    reader = CaptureReader()
-    table = FlowTable(window.packets, round(window.slot_seconds * SECOND_NS))
+    reader, table, shape = CaptureReader(), window.flow_table(), (window.packets, len(window.features))
     label_caps = [caps.benign if label == BENIGN else caps.attack for label in labels]
-    sampler = Sampler([cap or math.inf for cap in label_caps], caps.flow or math.inf, window.packets, seed)
+    sampler = Sampler([cap or math.inf for cap in label_caps], caps.flow or math.inf, shape, seed)
     for packets in reader.read_files(in_time_order(capture.files)):
         matched = first_match(capture.rules, packets)
         hits += np.bincount(matched[packets["skip"] == Skip.NONE], minlength=len(hits))
@@ -123,17 +145,21 @@ def _read_windows(capture: Capture, window: WindowSettings, caps: Caps, seed: in
         for label, found, count in zip(labels, sampler.found, kept, strict=True)
         if found
     ]
+    dataset = as_dataset(windows, x, labels, capture.name, window)
+    return replace(dataset, details=tuple(details), warnings=tuple(reader.warnings(capture.name)))
+
+
+def as_dataset(rows: np.ndarray, x: np.ndarray, labels: tuple[str, ...], name: str, window: WindowSettings) -> Dataset:
+    """`WINDOW` rows and their features, as samples whose client and origin have this name."""
     return Dataset(
         x=x,
-        features=FEATURES,
-        label=Names(np.ascontiguousarray(windows["label"]), labels),
-        client=Names.repeat(capture.name, len(x)),
-        origin=Names.repeat(capture.name, len(x)),
-        length=np.minimum(windows["packets"], window.packets).astype(np.int16),
-        group=windows["flow"].astype(np.int64),
+        features=window.features,
+        label=Names(np.ascontiguousarray(rows["label"]), labels),
+        client=Names.repeat(name, len(x)),
+        origin=Names.repeat(name, len(x)),
+        length=rows["held"].astype(np.int16),
+        group=rows["flow"].astype(np.int64),
         split=np.full(len(x), Split.UNDECIDED, np.int8),
-        details=tuple(details),
-        warnings=tuple(reader.warnings(capture.name)),
     )
 
 

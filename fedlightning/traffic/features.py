@@ -1,13 +1,11 @@
-"""The 20 features of a window's packets, unscaled. None is an address, a port or a TTL."""
+"""The features of a window's packets, unscaled. None is an address, a port or a TTL."""
 
 import numpy as np
 
 from fedlightning.dataset import Feature
-from fedlightning.traffic.packets import ICMP, ICMPV6, TCP
+from fedlightning.traffic.context import CONTEXT
+from fedlightning.traffic.packets import ICMP, ICMPV6, MILLISECOND_NS, TCP, TCP_FLAGS, UDP
 from fedlightning.traffic.windows import Windows
-
-MILLISECOND_NS = 1_000_000
-TCP_ACK = 0x10
 
 FEATURES = (
     Feature("time_ms", "log"),
@@ -31,12 +29,14 @@ FEATURES = (
     Feature("modbus_unit"),
     Feature("modbus_function"),
 )
+_BITS = ("is_tcp", "is_udp", "is_icmp", "is_fragment", *(f"has_{flag}" for flag in TCP_FLAGS))
+WITH_CONTEXT = (*FEATURES, *map(Feature, _BITS), *CONTEXT)
 
 
 def window_features(windows: Windows, window_packets: int) -> np.ndarray:
-    """float32 [windows, window_packets, features], zero-padded."""
+    """float32 [windows, window_packets, features], zero-padded. A window's context stands in each of its packets."""
     packets, row, position = windows.packets(), windows.places["row"], windows.places["position"]
-    first = np.flatnonzero(position == 0)[row]  # windows are in the order of their first packets
+    first = windows.first_places()[row]
     sequence, acknowledgement = _relative_tcp_numbers(packets, row)
     relative = {
         "time_ms": np.maximum(packets["time_ns"] - packets["time_ns"][first], 0) / MILLISECOND_NS,
@@ -45,7 +45,11 @@ def window_features(windows: Windows, window_packets: int) -> np.ndarray:
         "tcp_acknowledgement": acknowledgement,
     }
     columns = [relative[feature.name] if feature.name in relative else packets[feature.name] for feature in FEATURES]
-    x = np.zeros((len(windows.rows), window_packets, len(FEATURES)), np.float32)
+    if windows.context is not None:
+        protocol, fragment = packets["protocol"], (packets["fragment_offset"] > 0) | (packets["ip_flags"] & 1 > 0)
+        columns += [protocol == TCP, protocol == UDP, (protocol == ICMP) | (protocol == ICMPV6), fragment]
+        columns += [*(packets["tcp_flags"] & bit > 0 for bit in TCP_FLAGS.values()), *windows.context[row].T]
+    x = np.zeros((len(windows.rows), window_packets, len(columns)), np.float32)
     x[row, position] = np.array(columns, np.float32).T
     return x
 
@@ -60,7 +64,7 @@ def carried_fields(x: np.ndarray) -> np.ndarray:
         "modbus": field["modbus_length"] > 0,
     }
     always = np.ones(x.shape[1:], bool)
-    return np.stack([headers.get(name.partition("_")[0], always) for name in field])
+    return np.stack([headers.get(feature.name.partition("_")[0], always) for feature in WITH_CONTEXT[: len(x)]])
 
 
 def _relative_tcp_numbers(packets: np.ndarray, row: np.ndarray) -> np.ndarray:
@@ -69,7 +73,7 @@ def _relative_tcp_numbers(packets: np.ndarray, row: np.ndarray) -> np.ndarray:
     A connection has a byte stream each way. A sequence number counts in the sender's, an acknowledgement in the other.
     """
     has_header = (packets["protocol"] == TCP) & (packets["fragment_offset"] == 0)
-    present = np.stack([has_header, packets["tcp_flags"] & TCP_ACK != 0], axis=1)
+    present = np.stack([has_header, packets["tcp_flags"] & TCP_FLAGS["ack"] != 0], axis=1)
     own_stream = 2 * row + packets["side"]
     streams = np.stack([own_stream, own_stream ^ 1], axis=1)[present]
     numbers = np.stack([packets["tcp_sequence"], packets["tcp_acknowledgement"]], axis=1)[present]

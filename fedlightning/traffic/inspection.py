@@ -1,13 +1,10 @@
 """What a capture holds: the summary behind `inspect`, as records, text and JSON, and its table of packets."""
 
-import csv
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from datetime import timedelta
-from functools import lru_cache, reduce
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +14,14 @@ from fedlightning.display import printable
 from fedlightning.errors import UserError
 from fedlightning.traffic.compiled import mix
 from fedlightning.traffic.links import LINK_NAMES
-from fedlightning.traffic.packets import NO_PORT, PACKET, SECOND_NS, Skip, address_text, protocol_name
-from fedlightning.traffic.reader import CaptureReader, account, count_values, first_time_ns, in_time_order
-from fedlightning.traffic.rules import EPOCH
+from fedlightning.traffic.listing import ENDS, as_cell, csv_rows, end_columns
+from fedlightning.traffic.packets import NO_PORT, PACKET, SECOND_NS, Skip, address_text, iso_time, protocol_name
+from fedlightning.traffic.reader import CaptureReader, account, count_values, in_time_order
 
 JSON_FORMAT = 1
 TOP_SHOWN = 10
 TOP_TRACKED = 1 << 14
-CSV_COLUMNS = ("frame", "time", "src", "dst", "protocol", "src_port", "dst_port", "ip_length", "capture")
+CSV_COLUMNS = ("frame", *ENDS, "ip_length", "capture")
 
 _SRC, _DST = ("ip_version", "src_high", "src_low"), ("ip_version", "dst_high", "dst_low")
 
@@ -85,7 +82,7 @@ def inspect(captures: Sequence[str | Path], rotated: bool = False, packets_csv: 
     groups = [in_time_order(paths)] if rotated else [[path] for path in paths]
     if packets_csv is None:
         return [_summarise(files, None) for files in groups]
-    with _csv_rows(Path(packets_csv), paths) as write_rows:
+    with csv_rows(Path(packets_csv), CSV_COLUMNS, paths, "--packets") as write_rows:
         return [_summarise(files, write_rows) for files in groups]
 
 
@@ -154,8 +151,8 @@ def _summarise(files: list[Path], write_rows: Callable[[Any], None] | None) -> S
         skipped=reader.tally.skipped,
         link_types=dict(link_types),
         steps_back=reader.tally.steps_back,
-        start=_iso_time(times_ns[0]) if times_ns else None,
-        end=_iso_time(times_ns[1]) if times_ns else None,
+        start=iso_time(times_ns[0]) if times_ns else None,
+        end=iso_time(times_ns[1]) if times_ns else None,
         span_seconds=(times_ns[1] - times_ns[0]) / SECOND_NS if times_ns else None,
         protocols={protocol_name(number): count for number, count in protocols.most_common()},
         ports={f"{protocol_name(key & 0xFF)}/{key >> 8}": count for key, count in ports.most_common(TOP_SHOWN)},
@@ -197,37 +194,6 @@ def _address(packet: np.void, fields: tuple[str, ...]) -> str:
     return address_text(*(int(packet[name]) for name in fields))
 
 
-def _iso_time(time_ns: int) -> str:
-    return (EPOCH + timedelta(microseconds=time_ns // 1000)).isoformat()
-
-
-@contextmanager
-def _csv_rows(path: Path, inputs: Sequence[Path]) -> Iterator[Callable[[Any], None]]:
-    try:
-        is_input = any(path.resolve() == capture.resolve() for capture in inputs)
-        if is_input or (path.is_file() and first_time_ns(path) is not None):
-            raise UserError(f"{printable(path)} is a capture, and is not overwritten. Give --packets a new CSV's name.")
-        with path.open("w", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(CSV_COLUMNS)
-            yield writer.writerows
-    except OSError as error:
-        raise UserError(f"Cannot write {printable(path)}: {error.strerror}. Give --packets another path.") from None
-
-
 def _packet_rows(packets: np.ndarray, frames: np.ndarray, name: str) -> Iterator[tuple[object, ...]]:
-    address = lru_cache(maxsize=None)(address_text)
-    if name.startswith(("=", "+", "-", "@")):  # a spreadsheet would take it for a formula
-        name = f"./{name}"
-    return zip(
-        frames.tolist(),
-        (f"{time_ns // SECOND_NS}.{time_ns % SECOND_NS:09}" for time_ns in packets["time_ns"].tolist()),
-        map(address, *(packets[field].tolist() for field in _SRC)),
-        map(address, *(packets[field].tolist() for field in _DST)),
-        packets["protocol"].tolist(),
-        ("" if port == NO_PORT else port for port in packets["src_port"].tolist()),
-        ("" if port == NO_PORT else port for port in packets["dst_port"].tolist()),
-        packets["ip_length"].tolist(),
-        [name] * len(packets),
-        strict=True,
-    )
+    ends, lengths = end_columns(packets, "time_ns"), packets["ip_length"].tolist()
+    return zip(frames.tolist(), *ends, lengths, [as_cell(name)] * len(packets), strict=True)

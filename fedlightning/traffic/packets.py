@@ -1,14 +1,18 @@
 """The record of one decoded packet, and the reasons for which a packet is not used."""
 
+from datetime import UTC, datetime, timedelta
 from enum import IntEnum
-from ipaddress import IPv4Address, IPv6Address
+from ipaddress import IPv6Address
+from typing import Any
 
 import numpy as np
 
-SECOND_NS = 1_000_000_000
+SECOND_NS, MILLISECOND_NS = 1_000_000_000, 1_000_000
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 NO_PORT = -1
 
 ICMP, TCP, UDP, ICMPV6 = 1, 6, 17, 58
+TCP_FLAGS = {"fin": 1, "syn": 2, "rst": 4, "psh": 8, "ack": 16, "urg": 32}
 PROTOCOLS = {
     "icmp": ICMP,
     "igmp": 2,
@@ -81,9 +85,20 @@ PACKET = np.dtype(
 )
 
 
+def is_group(version: Any, high: Any, low: Any) -> Any:
+    """Whether an address, or each of an array's, is for multicast or looks like a broadcast."""
+    return np.where(version == 4, (low >> 28 == 0xE) | (low & 0xFF == 0xFF), high >> 56 == 0xFF)
+
+
 def protocol_name(number: int) -> str:
     return next((name for name, known in PROTOCOLS.items() if known == number), str(number))
 
 
 def address_text(version: int, high: int, low: int) -> str:
-    return str(IPv4Address(low) if version == 4 else IPv6Address(high << 64 | low))
+    if version == 4:  # several times faster than `IPv4Address`
+        return f"{low >> 24}.{low >> 16 & 255}.{low >> 8 & 255}.{low & 255}"
+    return str(IPv6Address(high << 64 | low))
+
+
+def iso_time(time_ns: int) -> str:
+    return (EPOCH + timedelta(microseconds=time_ns // 1000)).isoformat()

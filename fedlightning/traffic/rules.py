@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from ipaddress import IPv4Network, IPv6Network
 from typing import Literal
 
 import numpy as np
 
-from fedlightning.traffic.packets import protocol_name
+from fedlightning.traffic.packets import EPOCH, protocol_name
 
 IGNORE = "ignore"
-EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 Network = IPv4Network | IPv6Network
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedlightning.traffic.compiled import mix
-from fedlightning.traffic.features import FEATURES, window_features
+from fedlightning.traffic.features import window_features
 from fedlightning.traffic.windows import WINDOW, Windows
 
 HIGHEST_TICKET = np.iinfo(np.uint64).max
@@ -21,15 +21,15 @@ class Sampler:
         found: how many windows of each label code were offered.
     """
 
-    def __init__(self, label_caps: Sequence[float], flow_cap: float, window_packets: int, seed: int) -> None:
+    def __init__(self, label_caps: Sequence[float], flow_cap: float, shape: tuple[int, int], seed: int) -> None:
         """A cap may be infinite. `flow_cap` counts a flow's windows of each label apart."""
         self.found = np.zeros(len(label_caps), np.int64)
         self._label_caps, self._flow_cap = np.array(label_caps, float), flow_cap
-        self._window_packets, self._seed = window_packets, np.array([seed % (1 << 64)], np.uint64)
+        self._window_packets, self._seed = shape[0], np.array([seed % (1 << 64)], np.uint64)
         self._worst_tickets = np.full(len(label_caps), HIGHEST_TICKET, np.uint64)
         # The winners so far, followed by the candidates since.
         self._rows = [np.empty(0, WINDOW)]
-        self._x = [np.empty((0, window_packets, len(FEATURES)), np.float32)]
+        self._x = [np.empty((0, *shape), np.float32)]
         self._candidates = 0
 
     def offer(self, windows: Windows) -> None:

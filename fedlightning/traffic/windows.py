@@ -1,13 +1,15 @@
 """Labelled packets → windows: the packets of one flow in one slot of the epoch's grid."""
 
 import secrets
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from fedlightning.traffic.compiled import inner, kernel, mix
-from fedlightning.traffic.packets import PACKET, Skip
+from fedlightning.traffic.context import slot_context
+from fedlightning.traffic.packets import PACKET, TCP, Skip
 from fedlightning.traffic.tracking import LATE_NS
 
 MAX_FLOWS_PER_SLOT = 1 << 20
@@ -21,8 +23,21 @@ WINDOW = np.dtype(
         ("slot", np.int64),
         ("era", np.int64),
         ("number", np.int64),  # windows count from 0 in the order of their first packets
-        ("packets", np.int64),  # all of them, held or not
+        ("src", np.uint64),  # hash of the first packet's sender
+        ("dst_high", np.uint64),
+        ("dst_low", np.uint64),
+        ("first_ns", np.int64),
+        ("last_ns", np.int64),
+        ("packets", np.int64),  # all of them, held or not, and the ignored too
+        ("replies", np.int64),  # those from the other end
+        ("bytes", np.int64),
+        ("held", np.int32),
         ("label", np.int32),  # that of the first attack packet, if there is one
+        ("tcp_flags", np.uint16),  # this and the next three are the first packet's
+        ("ip_version", np.uint8),
+        ("protocol", np.uint8),
+        ("side", np.uint8),
+        ("payloads", np.uint8),  # a bit for each side that has sent data
     ],
     align=True,
 )
@@ -42,11 +57,13 @@ class Windows:
         places: a `PLACE` for each of those packets, in the order of their arrival.
         pool: the `PACKET` records that `places` points to, among others. Most windows of a flood are never sampled,
             so their packets are not copied.
+        context: [windows, `CONTEXT`], if the table was asked for it.
     """
 
     rows: np.ndarray
     places: np.ndarray
     pool: np.ndarray
+    context: np.ndarray | None = None
 
     def packets(self) -> np.ndarray:
         """A `PACKET` for each place."""
@@ -56,7 +73,27 @@ class Windows:
     def where(self, mask: np.ndarray) -> "Windows":
         places = self.places.compress(mask[self.places["row"]])
         places["row"] = (np.cumsum(mask) - 1)[places["row"]]
-        return Windows(self.rows.compress(mask), places, self.pool)
+        return Windows(
+            self.rows.compress(mask), places, self.pool, None if self.context is None else self.context[mask]
+        )
+
+    def first_places(self) -> np.ndarray:
+        """For each window, where in `places` its first packet is."""
+        first, places = np.empty(len(self.rows), np.int64), np.flatnonzero(self.places["position"] == 0)
+        first[self.places["row"][places]] = places
+        return first
+
+    def first_packets(self) -> np.ndarray:
+        return self.pool.take(self.places["packet"][self.first_places()])
+
+    def parts(self, size: int) -> Iterator["Windows"]:
+        """So many windows at a time."""
+        places = self.places.take(np.argsort(self.places["row"] // size, kind="stable"))
+        for start in range(0, len(self.rows), size):
+            rows = self.rows[start : start + size]
+            own, places = np.split(places, [rows["held"].sum()])
+            own["row"] -= start
+            yield Windows(rows, own, self.pool, None if self.context is None else self.context[start : start + size])
 
 
 _NO_WINDOWS = Windows(np.empty(0, WINDOW), np.empty(0, PLACE), np.empty(0, PACKET))
@@ -65,8 +102,10 @@ _NO_WINDOWS = Windows(np.empty(0, WINDOW), np.empty(0, PLACE), np.empty(0, PACKE
 class FlowTable:
     """The open windows of one capture. The windows it gives do not depend on how packets are cut into batches."""
 
-    def __init__(self, window_packets: int, slot_ns: int, max_flows_per_slot: int = MAX_FLOWS_PER_SLOT) -> None:
-        self._states = np.zeros(1, _STATE)
+    def __init__(
+        self, window_packets: int, slot_ns: int, max_flows_per_slot: int = MAX_FLOWS_PER_SLOT, context: bool = False
+    ) -> None:
+        self._context, self._states = context, np.zeros(1, _STATE)
         self._state = state = self._states[0]
         state["window_packets"], state["slot_ns"], state["max_flows"] = window_packets, slot_ns, max_flows_per_slot
         state["salt"] = secrets.randbits(63)  # moves windows within the index only, so no flood can aim at one spot
@@ -78,6 +117,11 @@ class FlowTable:
     def overflow(self) -> int:
         """Packets that opened no window because their slot was full."""
         return int(self._state["overflow"])
+
+    @property
+    def clock_ns(self) -> int:
+        """The time of the newest packet since the clock last stepped back."""
+        return int(self._state["clock_ns"])
 
     def add(self, packets: np.ndarray, labels: np.ndarray) -> Windows:
         """Take a reader's batch with an int32 label code for each packet; give the windows that are finished now."""
@@ -96,13 +140,19 @@ class FlowTable:
         if not finished.any():
             return _NO_WINDOWS
         self._store(windows.where(~finished), room=len(packets))
-        return windows.where(finished)
+        return self._finish(windows.where(finished))
 
     def flush(self) -> Windows:
         """Finish every open window, at the capture's end."""
         windows = self._open_windows()
         self._store(_NO_WINDOWS, room=0)
-        return windows
+        return self._finish(windows)
+
+    def _finish(self, windows: Windows) -> Windows:
+        """Ignored packets give no window, but count towards the others' context."""
+        if self._context:
+            windows = replace(windows, context=slot_context(windows.rows))
+        return windows if windows.rows["held"].all() else windows.where(windows.rows["held"] > 0)
 
     def _open_windows(self) -> Windows:
         space = self._space
@@ -160,20 +210,34 @@ def _add_packets(
             continue
         if packet["era"] != state["era"] or packet["time_ns"] > state["clock_ns"]:
             state["era"], state["clock_ns"] = packet["era"], packet["time_ns"]
-        if labels[number] == IGNORED:
-            continue
         row = _find_or_open(packet, rows, index, slots, state)
         if row == NO_ROW:
             state["overflow"] += 1
             continue
         window = rows[row]
-        if window["packets"] < state["window_packets"]:
+        _count(window, packet)
+        if labels[number] == IGNORED:
+            continue
+        if window["held"] == 0:
+            window["number"] = state["opened"]
+            state["opened"] += 1
+        if window["held"] < state["window_packets"]:
             place, pool[state["held"]] = places[state["held"]], packet
-            place["row"], place["position"], place["packet"] = row, window["packets"], state["held"]
+            place["row"], place["position"], place["packet"] = row, window["held"], state["held"]
             state["held"] += 1
-        window["packets"] += 1
+            window["held"] += 1
         if window["label"] == BENIGN_CODE:
             window["label"] = labels[number]
+
+
+@inner
+def _count(window: Any, packet: Any) -> None:
+    window["packets"] += 1
+    window["replies"] += packet["side"] != window["side"]
+    window["bytes"] += packet["ip_length"]
+    window["last_ns"] = packet["time_ns"]
+    if packet["protocol"] != TCP or packet["tcp_payload_length"]:
+        window["payloads"] |= 1 << packet["side"]
 
 
 @inner
@@ -192,7 +256,11 @@ def _find_or_open(packet: Any, rows: np.ndarray, index: np.ndarray, slots: np.nd
         index[at] = state["open"]
         window = rows[state["open"]]
         window["key"], window["flow"], window["slot"], window["era"] = key, packet["flow"], slot, era
-        window["number"], window["packets"], window["label"] = state["opened"], 0, BENIGN_CODE
+        window["src"] = mix(packet["src_high"], packet["src_low"])
+        window["dst_high"], window["dst_low"] = packet["dst_high"], packet["dst_low"]
+        window["ip_version"] = packet["ip_version"]
+        window["first_ns"], window["side"], window["label"] = packet["time_ns"], packet["side"], BENIGN_CODE
+        window["protocol"], window["tcp_flags"] = packet["protocol"], packet["tcp_flags"]
+        window["packets"] = window["replies"] = window["bytes"] = window["held"] = window["payloads"] = 0
         state["open"] += 1
-        state["opened"] += 1
     return int(np.int64(index[at]))

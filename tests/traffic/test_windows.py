@@ -41,10 +41,10 @@ def as_pcap(records):
 @settings(max_examples=200)
 @given(reference.traffic(), st.sampled_from([1, 3, 10]), st.sampled_from([SECOND // 4, 10 * SECOND]), CHUNKS)
 def test_windows_equal_the_plain_version(records, size, slot_ns, chunk):
-    rows, x = sampled(as_pcap(records), chunk, FlowTable(size, slot_ns), Sampler(UNCAPPED, math.inf, size, 0))
+    rows, x = sampled(as_pcap(records), chunk, FlowTable(size, slot_ns), Sampler(UNCAPPED, math.inf, (size, 20), 0))
     expected = reference.windows(records, label_of, slot_ns)
     assert rows["label"].tolist() == [CODES[label] for _, label, _ in expected]
-    assert rows["packets"].tolist() == [len(held) for _, _, held in expected]
+    assert rows["held"].tolist() == [min(size, len(held)) for _, _, held in expected]
     assert x.tolist() == np.float32([reference.features(held, size) for _, _, held in expected]).tolist()
     pairs = {(flow, group) for (flow, _, _), group in zip(expected, rows["flow"], strict=True)}
     assert len(pairs) == len(set(rows["flow"])) == len({flow for flow, _, _ in expected})
@@ -53,10 +53,10 @@ def test_windows_equal_the_plain_version(records, size, slot_ns, chunk):
 @given(reference.traffic(), st.lists(st.integers(1, 6), min_size=4, max_size=4), st.integers(0, 2**40), CHUNKS)
 def test_the_streaming_sample_equals_one_drawn_from_all_windows(records, caps, seed, chunk):
     data, (flow_cap, *label_caps) = as_pcap(records), caps
-    rows, x = sampled(data, 1 << 20, FlowTable(2, SECOND), Sampler(UNCAPPED, math.inf, 2, 0))
+    rows, x = sampled(data, 1 << 20, FlowTable(2, SECOND), Sampler(UNCAPPED, math.inf, (2, 20), 0))
     tickets = mix(np.array([seed]), rows["key"])
     taken = reference.sample(tickets, rows["flow"], rows["label"], label_caps, flow_cap)
-    sampler = Sampler(label_caps, flow_cap, 2, seed)
+    sampler = Sampler(label_caps, flow_cap, (2, 20), seed)
     few_rows, few_x = sampled(data, chunk, FlowTable(2, SECOND), sampler)
     assert few_rows["number"].tolist() == taken
     assert few_x.tolist() == x[taken].tolist()
@@ -65,7 +65,9 @@ def test_the_streaming_sample_equals_one_drawn_from_all_windows(records, caps, s
 
 def test_every_window_is_equally_likely():
     data = wire.pcap([(T0 + n * SECOND, wire.frame(wire.udp(n % 4))) for n in range(20)])
-    draws = [sampled(data, 1 << 20, FlowTable(1, SECOND), Sampler([5], math.inf, 1, seed))[0] for seed in range(400)]
+    draws = [
+        sampled(data, 1 << 20, FlowTable(1, SECOND), Sampler([5], math.inf, (1, 20), seed))[0] for seed in range(400)
+    ]
     counts = np.bincount(np.concatenate([rows["number"] for rows in draws]))
     assert len(counts) == 20
     assert np.abs(counts - 100).max() < 4 * math.sqrt(400 * 0.25 * 0.75)
@@ -87,6 +89,6 @@ def test_a_full_slot_opens_no_more_windows_but_feeds_those_it_has(chunk):
         (T0 + slot * SECOND + n, wire.frame(wire.udp(p), ident=n)) for slot in range(5) for n, p in enumerate(ports)
     ]
     table = FlowTable(10, SECOND, max_flows_per_slot=2)
-    rows, _ = sampled(wire.pcap(records), chunk, table, Sampler(UNCAPPED, math.inf, 10, 0))
+    rows, _ = sampled(wire.pcap(records), chunk, table, Sampler(UNCAPPED, math.inf, (10, 20), 0))
     assert rows["packets"].tolist() == [2, 1] * 5
     assert table.overflow == 3 * 5

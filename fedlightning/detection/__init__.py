@@ -1,0 +1,1 @@
+"""The exported detector: its folder, alerts, calibration and drills. Nothing here imports torch."""

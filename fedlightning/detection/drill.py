@@ -1,0 +1,102 @@
+"""A detector on labelled captures: which attacks it reports, how soon, and how often it cries wolf."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedlightning.detection.detector import Detector
+from fedlightning.detection.incidents import QUIET_NS, Incident, Incidents
+from fedlightning.detection.inputs import batches_of
+from fedlightning.detection.scoring import Watched, WindowScorer
+from fedlightning.traffic.extract import Capture
+from fedlightning.traffic.packets import SECOND_NS, iso_time
+from fedlightning.traffic.reader import CaptureReader
+from fedlightning.traffic.windows import BENIGN_CODE
+
+Read = Callable[[Capture, CaptureReader], Iterator[np.ndarray]]
+
+
+@dataclass
+class _Attack:
+    """Windows of one label, with no pause as long as that which closes an incident."""
+
+    code: int
+    start_ns: int
+    end_ns: int
+
+
+def drill(detector: Detector, captures: Sequence[Capture], read: Read = batches_of) -> dict[str, Any]:
+    """Every window of every capture is scored. An alert is false if none of its windows is an attack."""
+    each = [_drill_capture(detector, capture, read) for capture in captures]
+    attacks = [attack for capture in each for attack in capture["attacks"]]
+    delays = [attack["seconds_to_alert"] for attack in attacks if attack["seconds_to_alert"] is not None]
+    hours, false_alerts = (sum(capture[key] for capture in each) for key in ("hours", "false_alerts"))
+    return {
+        "threshold": detector.manifest.threshold,
+        "incidents": len(attacks),
+        "caught": len(delays),
+        "seconds_to_alert": float(np.median(delays)) if delays else None,
+        "hours": hours,
+        "false_alerts": false_alerts,
+        "false_alerts_per_hour": false_alerts / hours if hours else None,
+        "captures": each,
+    }
+
+
+def _drill_capture(detector: Detector, capture: Capture, read: Read) -> dict[str, Any]:
+    scorer, threshold, watched = WindowScorer(detector), detector.manifest.threshold, Watched()
+    incidents, counts = Incidents(threshold, scorer.window.slot_ns), np.zeros((len(capture.labels), 2), int)
+    opened: list[tuple[int, Incident]] = []
+    attacks: list[_Attack] = []
+    for scored in scorer.read(read(capture, CaptureReader()), capture):
+        verdicts = scored.verdicts
+        watched.add(verdicts, scorer.window.slot_ns)
+        np.add.at(counts, (verdicts["label"], (verdicts["score"] >= threshold).astype(int)), 1)
+        opened += [
+            (incident.active_ns, incident) for alert, incident in incidents.add(scored) if alert["event"] == "open"
+        ]
+        for code in np.unique(verdicts["label"][verdicts["label"] != BENIGN_CODE]).tolist():
+            _extend(attacks, code, verdicts.compress(verdicts["label"] == code))
+
+    def delay(attack: _Attack) -> float | None:
+        times = [
+            max(time_ns - attack.start_ns, 0) / SECOND_NS
+            for time_ns, incident in opened
+            if incident.labels[attack.code]
+            and incident.start_ns <= attack.end_ns
+            and attack.start_ns <= incident.end_ns
+        ]
+        return min(times, default=None)
+
+    return {
+        "name": capture.name,
+        "hours": watched.hours,
+        "false_alerts": sum(set(incident.labels) == {BENIGN_CODE} for _, incident in opened),
+        "attacks": [
+            {
+                "label": capture.labels[attack.code],
+                "start": iso_time(attack.start_ns),
+                "seconds_to_alert": delay(attack),
+            }
+            for attack in attacks
+        ],
+        "windows": {
+            label: {"all": passed + flagged, "flagged": flagged}
+            for label, (passed, flagged) in zip(capture.labels, counts.tolist(), strict=True)
+            if passed + flagged
+        },
+    }
+
+
+def _extend(attacks: list[_Attack], code: int, verdicts: np.ndarray) -> None:
+    order = np.argsort(verdicts["first_ns"])
+    starts, ends = verdicts["first_ns"][order], np.maximum.accumulate(verdicts["last_ns"][order])
+    cuts = np.flatnonzero(starts[1:] - ends[:-1] >= QUIET_NS)
+    for start, end in zip(starts[np.append(0, cuts + 1)].tolist(), ends[np.append(cuts, -1)].tolist(), strict=True):
+        last = next((attack for attack in reversed(attacks) if attack.code == code), None)
+        if last and start - last.end_ns < QUIET_NS:
+            last.end_ns = max(last.end_ns, end)
+        else:
+            attacks.append(_Attack(code, start, end))

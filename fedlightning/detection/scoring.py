@@ -1,0 +1,99 @@
+"""A capture's packets → scored windows, through the very flow table and features that training uses."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from fedlightning.detection.detector import Detector
+from fedlightning.errors import UserError, require
+from fedlightning.traffic.context import destinations
+from fedlightning.traffic.extract import Capture, WindowSettings
+from fedlightning.traffic.features import window_features
+from fedlightning.traffic.packets import SECOND_NS
+from fedlightning.traffic.rules import first_match
+from fedlightning.traffic.scaling import WindowScaler
+from fedlightning.traffic.windows import Windows
+
+_VALUES_AT_ONCE = 1 << 20
+_ENDS = ("src_high", "src_low", "dst_high", "dst_low", "src_port", "dst_port", "ip_version", "protocol")
+_COPIED = ("era", "slot", "src", "first_ns", "last_ns", "packets", "replies", "bytes", "label")
+VERDICT = np.dtype(
+    [
+        *((name, np.int64) for name in ("era", "slot", "first_ns", "last_ns", "packets", "replies", "bytes")),
+        *((name, np.uint64) for name in ("src", "dst", *_ENDS[:4])),  # `src` and `dst` are hashes of the addresses
+        ("score", np.float64),
+        *((name, np.int32) for name in ("label", *_ENDS[4:])),
+    ]
+)
+
+
+class Scored(NamedTuple):
+    """The `VERDICT`s of whole slots, the capture's clock, and how many packets have found their slot full so far."""
+
+    verdicts: np.ndarray
+    clock_ns: int
+    overflow: int
+
+
+class WindowScorer:
+    """Scores the windows of one capture as their slots end."""
+
+    def __init__(self, detector: Detector) -> None:
+        manifest = detector.manifest
+        require(manifest.window is not None, "This model was not trained on captures, so it cannot read them.")
+        try:
+            self.window, self.scaler = WindowSettings(**manifest.window or {}), WindowScaler(**manifest.encoder)
+        except TypeError as error:
+            raise UserError(f"The detector's window settings or scaling are damaged: {error}.") from error
+        same = self.scaler.columns == [feature.name for feature in self.window.features]
+        require(same and self.scaler.packets == self.window.packets, "The detector's features are damaged.")
+        self.detector, self.table = detector, self.window.flow_table()
+
+    def add(self, packets: np.ndarray, labels: np.ndarray | None = None) -> Scored:
+        return self._score(self.table.add(packets, np.zeros(len(packets), np.int32) if labels is None else labels))
+
+    def flush(self) -> Scored:
+        return self._score(self.table.flush())
+
+    def read(self, batches: Iterable[np.ndarray], capture: Capture) -> Iterator[Scored]:
+        """A whole capture, whose rules label the windows."""
+        for packets in batches:
+            yield self.add(packets, capture.codes[first_match(capture.rules, packets)])
+        yield self.flush()
+
+    def _score(self, windows: Windows) -> Scored:
+        verdicts, size = np.empty(len(windows.rows), VERDICT), _VALUES_AT_ONCE // int(np.prod(self.scaler.shape))
+        for index, part in enumerate(windows.parts(size)):
+            own, first = verdicts[index * size : (index + 1) * size], part.first_packets()
+            for name in _COPIED:
+                own[name] = part.rows[name]
+            for name in _ENDS:
+                own[name] = first[name]
+            own["dst"], own["score"] = destinations(part.rows), self._scores(part)
+        return Scored(verdicts, self.table.clock_ns, self.table.overflow)
+
+    def _scores(self, windows: Windows) -> np.ndarray:
+        """A flood's windows are mostly identical, and are scored once."""
+        x, held = window_features(windows, self.window.packets), windows.rows["held"]
+        real = np.ascontiguousarray(x[:, : held.max()]).reshape(len(x), -1)
+        seen: dict[bytes, int] = {}
+        same = [seen.setdefault(key, row) for row, key in enumerate(real.view(f"V{real[0].nbytes}").ravel().tolist())]
+        distinct, scores = np.fromiter(seen.values(), np.int64), np.empty(len(x))
+        encoded = self.scaler.scale(x[distinct], held[distinct], self.window.features)
+        scores[distinct] = self.detector.scores(self.detector.logits(encoded))
+        return scores[same]
+
+
+class Watched:
+    """How long a capture was watched: from its first slot to its last, with no gap counting for more than a minute."""
+
+    def __init__(self) -> None:
+        self.hours, self._last = 0.0, np.empty(0, np.int64)
+
+    def add(self, verdicts: np.ndarray, slot_ns: int) -> None:
+        if len(verdicts):
+            slots = np.concatenate([self._last, np.unique(verdicts["slot"])])
+            gaps_ns = np.clip(np.diff(slots) * float(slot_ns), 0, max(slot_ns, 60 * SECOND_NS))
+            self.hours += float(gaps_ns.sum() + slot_ns * (not len(self._last))) / SECOND_NS / 3600
+            self._last = slots[-1:]

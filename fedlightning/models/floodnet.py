@@ -1,0 +1,57 @@
+"""The network of `plant.yaml`, for windows with context."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fedlightning.errors import require
+from fedlightning.models.classifier import Batch, Classifier, masked_mean, perceptron, with_zero_logit
+
+PACKET_FEATURES = 20  # the context follows them
+_SILENT = -20.0
+_SMOOTHING = 1e-4  # keeps the scores off 0 and 1, so that a threshold can still part them
+
+
+class FloodNet(Classifier):
+    """Two opinions, of which the more alarmed counts.
+
+    The volume branch sees the context, protocol and flags alone, so that it carries over to other networks. It is
+    silent unless the context's last bit says `busy`. The packet branch sees everything, and learns only what the
+    other misses: attacks that are too slow to show in counts.
+
+    Args:
+        shape: Packets and features of a window.
+        classes: `benign` and `attack`.
+        hidden: The width of the volume branch's two hidden layers.
+        filters: The width of the packet branch.
+    """
+
+    loss_names = ("total", "cross_entropy", "volume")
+
+    def __init__(self, shape: Sequence[int], classes: Sequence[str], hidden: int = 96, filters: int = 32) -> None:
+        super().__init__(shape, classes)
+        self.save_hyperparameters()
+        self.require_windows(kernel=1)
+        self.require_sizes("hidden", "filters")
+        require(shape[1] > PACKET_FEATURES, "FloodNet needs windows with context. Set data.window.context to true.")
+        self.volume = perceptron(shape[1] - PACKET_FEATURES, hidden, 1)
+        self.each_packet, self.packets = nn.Linear(shape[1], filters), perceptron(filters + shape[1], filters, 1)
+
+    def forward(self, windows: Tensor) -> Tensor:
+        return with_zero_logit(torch.maximum(*self._opinions(windows))[:, None])
+
+    def loss(self, batch: Batch) -> tuple[Tensor, ...]:
+        volume, packets = self._opinions(batch.x)
+        target = batch.y.to(volume.dtype) * (1 - 2 * _SMOOTHING) + _SMOOTHING
+        alone, together = (
+            masked_mean(nn.functional.binary_cross_entropy_with_logits(logits, target, reduction="none"), batch.mask)
+            for logits in (volume, torch.logaddexp(volume.detach(), packets))
+        )
+        return alone + together, together, alone
+
+    def _opinions(self, windows: Tensor) -> tuple[Tensor, Tensor]:
+        first, strongest = windows[:, 0], self.each_packet(windows).amax(1).relu()
+        busy = first[:, -1] >= 0  # a standardised bit
+        volume = torch.where(busy, self.volume(first[:, PACKET_FEATURES:])[:, 0], _SILENT)
+        return volume, self.packets(torch.cat([strongest, first], 1))[:, 0]
