@@ -6,39 +6,17 @@ import subprocess
 import sys
 from contextlib import suppress
 
-import numpy as np
 import pytest
 
 from fedlightning.errors import UserError
-from fedlightning.traffic.features import window_features
-from fedlightning.traffic.reader import CaptureReader
-from fedlightning.traffic.windows import FlowTable
 from tests.traffic import test_containers, wire
+from tests.traffic.fuzz import damaged, read_to_windows
 
 FRAMES = [
     *wire.every_wrapping().values(),
     (1, wire.ethernet(wire.ipv6(wire.options6(wire.fragment6(wire.udp(payload=bytes(8)), more=1), kind=0)))),
     (1, wire.frame((17, bytes(8)), offset=8)),
 ]
-
-
-def damaged(data, draw):
-    data = bytearray(data)
-    for _ in range(draw.randint(1, 4)):
-        at = draw.randrange(len(data) + 1)
-        data[at : at + draw.choice([1, 1, 2, 4])] = draw.choice([b"", b"\0", b"\xff", b"\xff" * 4, draw.randbytes(1)])
-    return bytes(data[: draw.randint(0, 3 * len(data))])
-
-
-def read_to_windows(data, chunk):
-    """The frames read, after checking that every used one is in a window."""
-    reader, table, given = CaptureReader(), FlowTable(3, wire.SECOND), []
-    for packets in reader.read(wire.Trickle(data, chunk), "damaged"):
-        given.append(table.add(packets, np.zeros(len(packets), np.int32)))
-    given.append(table.flush())
-    assert sum(windows.rows["packets"].sum() for windows in given) == reader.tally.used
-    assert all(np.isfinite(window_features(windows, 3)).all() for windows in given)
-    return reader.tally.packets
 
 
 def test_every_damaged_frame_is_used_or_counted():
@@ -67,3 +45,11 @@ def test_the_same_with_bounds_checks(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", __file__]
     result = subprocess.run(command, env=checked, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+def test_a_short_fuzz_from_the_simulators_captures_with_bounds_checks(tmp_path):
+    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.traffic.fuzz", "--cases", "500"]
+    result = subprocess.run(command, env=checked, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "'cases': 500" in result.stdout
