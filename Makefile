@@ -9,10 +9,10 @@ fit: $(INSTALLED)
 
 install: $(INSTALLED)
 
-test: $(INSTALLED)
+test: $(INSTALLED) .venv-flower/installed
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow"
 
-test-full: $(INSTALLED)
+test-full: $(INSTALLED) .venv-flower/installed
 	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
 # mypy and import-linter read the package as a wheel lays it out, through symbolic links.
@@ -38,6 +38,12 @@ benchmark-gpu: $(INSTALLED) .venv-peers/installed
 .venv-peers/installed:
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install pfl==0.6.0 $$(grep -E '^(torch|lightning)==' constraints.txt)
+	touch $@
+
+# The tests' oracle for aggregation. Its pins conflict with ours too.
+.venv-flower/installed:
+	$(PYTHON) -m venv .venv-flower
+	.venv-flower/bin/python -m pip install flwr==1.42.0
 	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt

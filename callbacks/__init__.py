@@ -1,8 +1,11 @@
-"""What rank 0 does as a run goes on: progress lines, TensorBoard, the use of devices, and checkpoints."""
+"""What rank 0 does as a run goes on: progress lines, curves, the use of devices, and checkpoints."""
+
+from fedlightning.federation.records import Callback
 
 from .checkpoints import Checkpoints
 from .devices import DeviceLog
 from .progress import ProgressLines
+from .scalars import Tags, ToLogger
 from .tensorboard import TensorBoard
 
-__all__ = ["Checkpoints", "DeviceLog", "ProgressLines", "TensorBoard"]
+__all__ = ["Callback", "Checkpoints", "DeviceLog", "ProgressLines", "Tags", "TensorBoard", "ToLogger"]

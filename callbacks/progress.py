@@ -35,6 +35,8 @@ class ProgressLines(Callback):
         if done and progress.round < self.plan.rounds:
             left_seconds = (perf_counter() - self.started) / done * sum(self.plan.steps[progress.round :])
             parts.append(f"{tqdm.format_interval(left_seconds)} left")
+        faults = {"dropped out": report.dropped, "straggled": report.stragglers}
+        parts += [f"{len(names)} {fault} (simulated)" for fault, names in faults.items() if names]
         self.bar.clear()
         log.info("  ".join(parts).rstrip())
         for name in report.left_out:

@@ -18,6 +18,7 @@ from .splits import SplitSettings, draw_split, sample_hashes, split_additions, t
 
 _SPLITS = (Split.TRAIN, Split.VALIDATION, Split.TEST, Split.GLOBAL_TEST)
 _NO_CONTROL = Control()
+MAX_CLIENTS = 100_000
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,9 @@ class Clients:
         require(len(dataset) > 0, "The data hold no samples. Check data.path.")
         split, hashes = draw_split(dataset, settings, seed), sample_hashes(dataset)
         client = _assign(dataset, partitioner, seed)
+        require(
+            len(client.names) <= MAX_CLIENTS, f"A run takes {MAX_CLIENTS:,} clients at most, not {len(client.names):,}."
+        )
         control.hold_out(dataset, client, split)
         notes = thin_training(dataset, split, hashes, settings, seed)
         digest = digest_of(dataset, hashes)

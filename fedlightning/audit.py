@@ -21,17 +21,19 @@ def audit(clients: Clients) -> dict[str, Any]:
     )
     used = dataset.split != Split.UNDECIDED
     classes_seen = pd.Series(y[used]).groupby(clients.hashes[used]).transform("nunique")
-    found = {"samples": int(used.sum()), "conflicting": int((classes_seen > 1).sum())}
+    found: dict[str, Any] = {"samples": int(used.sum()), "conflicting": int((classes_seen > 1).sum())}
     if not len(test):
         return found
     commonest = np.bincount(y[train]).argmax()
     by_file = pd.crosstab(dataset.origin.codes[train], y[train]).idxmax(axis="columns")
     guesses = by_file.reindex(dataset.origin.codes[test], fill_value=commonest).to_numpy()
-    return found | {
+    found |= {
         "commonest_class": float(np.mean(y[test] == commonest)),
         "source_file": float(np.mean(y[test] == guesses)),
-        "single_feature": _best_feature(dataset, y, [train, validation if len(validation) else train, test]),
     }
+    if dataset.input_shape is None:  # a data module's inputs have no names, and may be many thousands
+        found["single_feature"] = _best_feature(dataset, y, [train, validation if len(validation) else train, test])
+    return found
 
 
 def _best_feature(dataset: Dataset, y: np.ndarray, splits: list[np.ndarray]) -> dict[str, Any]:

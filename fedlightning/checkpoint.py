@@ -8,6 +8,7 @@ from typing import Any
 import lightning
 import torch
 
+from fedlightning.config_files import is_plain
 from fedlightning.errors import UserError, require
 from fedlightning.federation.records import Progress
 from fedlightning.federation.step import state_dict_of
@@ -23,7 +24,7 @@ def save_checkpoint(path: Path, model: Classifier, state: ModelState, ours: dict
     checkpoint = {
         "pytorch-lightning_version": lightning.__version__,
         "state_dict": state_dict_of(model, state),
-        "hyper_parameters": dict(model.hparams),
+        "hyper_parameters": {name: value for name, value in model.hparams.items() if is_plain(value)},
         "fedlightning": {"format": FORMAT, **ours},
     }
     content = io.BytesIO()

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedlightning import display
-from fedlightning.errors import UserError, require
+from fedlightning.errors import RunFailed, UserError, require
 from fedlightning.launchers import leads
 
 log = logging.getLogger("fedlightning")
@@ -28,8 +28,7 @@ def program() -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Results go to stdout, notes to stderr, a user's mistake gives status 2, and a failed run 1."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Printable())
+    handler = display.console()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
@@ -46,6 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, OSError) as error:
         log.error("error: %s", error)
         return 2
+    except RunFailed as error:
+        log.error("error: %s", error)
+        return 1
     except KeyboardInterrupt:
         return 130
     finally:
@@ -238,8 +240,3 @@ class _HelpWithSettings(argparse.Action):
             parser.print_help()
             print_settings()
         sys.exit(0)
-
-
-class _Printable(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return display.printable(super().format(record), allowed="\n")

@@ -3,12 +3,18 @@
 import logging
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from lightning import LightningModule
+from lightning.fabric.loggers import Logger
+
 from fedlightning import runs
-from fedlightning.config import Config, load_config
+from fedlightning.callbacks import Callback
+from fedlightning.checkpoint import load_checkpoint
+from fedlightning.config import load_config, with_defaults
 from fedlightning.config_files import Overrides, as_flags, changed_settings, dump_config, flatten, read_yaml
 from fedlightning.datamodules.clients import Clients, digest_of
 from fedlightning.datamodules.sources import SitesFile, Table
@@ -16,20 +22,35 @@ from fedlightning.datamodules.splits import sample_hashes
 from fedlightning.dataset import Dataset
 from fedlightning.detection.detector import MANIFEST, Detector
 from fedlightning.detection.drill import drill
-from fedlightning.errors import require
+from fedlightning.errors import RunFailed, require
 from fedlightning.federation.evaluation import final_scores
 from fedlightning.federation.ranks import choose_devices, pinned_threads, single_rank
 from fedlightning.federation.shards import ResidentShards
+from fedlightning.given import Data, Model, as_source
 from fedlightning.job import Job, score_reference
-from fedlightning.launchers import leads
+from fedlightning.launchers import leads, outside_launch
+from fedlightning.models.foreign import unwrapped
 from fedlightning.reports import report
+from fedlightning.settings import Config
+from fedlightning.strategies import Strategy
 from fedlightning.tables.encoding import TableEncoder
-from fedlightning.trained import TrainedRun
+from fedlightning.trained import TrainedRun, own_models
 
 log = logging.getLogger(__name__)
 
 # A resumed run keeps its path of the step, and compares the data themselves, wherever they lie.
-FREE_ON_RESUME = ("name", "devices", "accelerator", "compile", "stack", "data.path", "data.test_path")
+FREE_ON_RESUME: tuple[str, ...] = ("name", "devices", "accelerator", "compile", "stack", "data.path", "data.test_path")
+FREE_ON_RESUME += ("timeout", "callbacks", "loggers")
+
+
+class Fitted(dict[str, Any]):
+    """What `metrics.json` holds, with the run's folder as `path` and the best round's `model`, on the CPU.
+
+    A reference model is not kept.
+    """
+
+    path: Path
+    model: LightningModule | None = None
 
 
 def prepare(config: str | Path, overrides: Overrides = (), *, allow_import: Sequence[str] = ()) -> Clients:
@@ -45,26 +66,44 @@ def prepare(config: str | Path, overrides: Overrides = (), *, allow_import: Sequ
 
 
 def fit(
-    config: str | Path,
+    config: str | Path | None = None,
     overrides: Overrides = (),
     *,
+    model: Model | None = None,
+    data: Data | None = None,
+    strategy: Strategy | None = None,
+    callbacks: Sequence[Callback] = (),
+    loggers: Sequence[Logger] = (),
     out: str | Path | None = None,
     resume: bool = False,
     quiet: bool = False,
     allow_import: Sequence[str] = (),
-) -> dict[str, Any]:
-    """Prepare, train and test. Gives what `metrics.json` holds; under torchrun or srun, on rank 0 alone.
+) -> Fitted:
+    """Prepare, train and test. Gives the metrics and the model; under torchrun or srun, on rank 0 alone.
+
+    A run that is given objects stays in this process, unless `devices` asks for more.
 
     Args:
-        config: A YAML file.
+        config: A YAML file, or a shipped config's name. It may be left out if `model` and `data` are given.
         overrides: Settings that win over the file's, such as `{"data.path": "sites.yaml", "rounds": 5}`.
+        model: In place of the config's: a LightningModule, which is copied, or a class or function that makes one.
+            If that takes `shape` and `classes` first, it gets the data's.
+        data: In place of the config's: a `Source`, or a LightningDataModule for each client, in a dict or a list.
+        strategy: In place of the config's. It is copied.
+        callbacks: Beside the config's.
+        loggers: Beside the config's.
         out: The run folder, in place of `logs/NAME/version_N`.
         resume: Continue the run in `out`, or the newest of this name.
         quiet: Leave out the progress lines, the TensorBoard pictures and `report.html`.
         allow_import: Packages whose classes the file may name.
     """
     started = perf_counter()
-    settings, resolved = load_config(config, overrides, allow_import)
+    objects = {"model": model, "data": None if data is None else as_source(data), "strategy": strategy}
+    given = {name: value for name, value in objects.items() if value is not None}
+    settings, resolved = load_config(config, overrides, allow_import, **given)
+    settings = replace(settings, callbacks=[*settings.callbacks, *callbacks], loggers=[*settings.loggers, *loggers])
+    if (given or callbacks or loggers) and settings.devices == "auto" and not outside_launch():
+        settings = replace(settings, devices=1)  # another process would work on copies, if it could import them at all
     # Whatever can be refused is, before the data are read.
     run = runs.choose_folder(settings.name, out, resume) if leads() else runs.RunFolder(Path())
     if leads() and run.config.exists():
@@ -76,7 +115,7 @@ def fit(
     if not leads():
         if job:
             job.launch(run, same, quiet)
-        return {}
+        return Fitted()
     with runs.claim_folder(settings.name, out, resume) as run:
         if job and run.checkpoint("last").exists():
             job.restore(run)
@@ -87,12 +126,17 @@ def fit(
                 job.launch(run, same, quiet)
             else:
                 run.write_metrics(score_reference(settings, clients, started))
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, RunFailed):
             log.warning("Stopped. To go on, repeat the command with: --resume --out %s", shlex.quote(str(run.path)))
             raise
         if not quiet:
             log.info("The run and its report.html are in %s", report(run.path).parent)
-        return run.read_metrics()
+        fitted = Fitted(run.read_metrics())
+        fitted.path = run.path
+        if job:
+            job.federation.model.load_state_dict(load_checkpoint(run.checkpoint("best"))[0])
+            fitted.model = unwrapped(job.federation.model.cpu().eval())
+        return fitted
 
 
 def test(run: str | Path, overrides: Overrides = (), *, allow_import: Sequence[str] = ()) -> dict[str, Any]:
@@ -137,8 +181,10 @@ def test(run: str | Path, overrides: Overrides = (), *, allow_import: Sequence[s
 
     fabric = single_rank(choose_devices(settings.accelerator, 1, useful=1)[0])
     data = ResidentShards(clients.shards(encoder, model.classes, settings.local.batch_size), fabric.device)
+    states = own_models(folder)
+    personal = {client: states[shard.name] for client, shard in enumerate(data.shards) if shard.name in states}
     with pinned_threads(settings.threads):
-        scores = final_scores(fabric, model.to(fabric.device), data, clients.test_split)
+        scores = final_scores(fabric, model.to(fabric.device), data, clients.test_split, personal)
     if not own:
         del scores["test_without_copies"]  # the training samples are not at hand
         if isinstance(source, SitesFile):
@@ -168,7 +214,7 @@ def announce(dataset: Dataset) -> None:
 
 
 def _check_resumable(run: runs.RunFolder, settings: Config, resolved: dict[str, Any]) -> None:
-    stored = read_yaml(run.config)
+    stored = with_defaults(read_yaml(run.config))
     free = list(FREE_ON_RESUME)
     if settings.local.schedule == "constant" and settings.rounds > stored["rounds"]:
         free.append("rounds")  # the rounds so far would have been the same

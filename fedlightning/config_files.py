@@ -1,7 +1,6 @@
-"""Settings as plain values: read from YAML, checked for imports, compared, and written back."""
+"""Settings as plain values: read from YAML, compared, and written back."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -91,17 +90,8 @@ def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> dict[str,
     return {key: f"{key} was {old[key]}, and is now {new[key]}" for key in old if key in new and old[key] != new[key]}
 
 
-def check_imports(value: Any, allow_import: Sequence[str], path: str | Path, key: str = "") -> None:
-    """jsonargparse imports a class before it checks it, and importing runs code."""
-    if isinstance(value, dict | list):
-        for inner_key, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            check_imports(inner, allow_import, path, f"{key}.{inner_key}".lstrip("."))
-    elif isinstance(value, str) and (key in COMPONENTS or "class_path" in key + value):
-        packages = ["fedlightning", *allow_import]
-        named = re.fullmatch(r"[\w.]+", value)
-        allowed = named and ("." not in value or any(value.startswith(f"{package}.") for package in packages))
-        require(
-            bool(allowed),
-            f"{path} sets {key} to {value!r}, which is not a class of fedlightning. Importing runs code: "
-            f"if you trust it, add --allow-import {value.partition('.')[0] if named else 'PACKAGE'}.",
-        )
+def is_plain(value: Any) -> bool:
+    """Whether YAML, and a checkpoint without code, can hold it."""
+    if type(value) in (dict, list, tuple):
+        return all(map(is_plain, value.items() if isinstance(value, dict) else value))
+    return value is None or type(value) in (bool, int, float, str)

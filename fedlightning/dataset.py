@@ -77,6 +77,7 @@ class Dataset:
         simulated: whether the samples are made up.
         details: what `prepare` prints about the reading, such as hits per rule.
         warnings: what every command that uses these samples prints once, such as a cut-off file.
+        input_shape: if the rows of `x` are flattened model inputs that need no encoding, the shape of one.
     """
 
     x: np.ndarray
@@ -90,6 +91,7 @@ class Dataset:
     simulated: bool = False
     details: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    input_shape: Sequence[int] | None = None
 
     def __len__(self) -> int:
         return len(self.x)
@@ -108,7 +110,12 @@ class Dataset:
         joined: dict[str, Any] = {name: np.concatenate([getattr(p, name) for p in parts]) for name in _ARRAYS}
         joined |= {name: Names.concatenate([getattr(p, name) for p in parts]) for name in _NAMES}
         joined |= {name: tuple(dict.fromkeys(line for p in parts for line in getattr(p, name))) for name in _LINES}
-        return cls(features=parts[0].features, simulated=any(p.simulated for p in parts), **joined)
+        return cls(
+            features=parts[0].features,
+            simulated=any(p.simulated for p in parts),
+            input_shape=parts[0].input_shape,
+            **joined,
+        )
 
     def save(self, folder: Path) -> None:
         rest = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -1,5 +1,6 @@
 """Results as text for a terminal."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,18 @@ _CLIENTS_SHOWN = 30
 def printable(text: object, allowed: str = "") -> str:
     """The text with control characters spelled out, so that a name from a file cannot steer the terminal."""
     return "".join(char if char.isprintable() or char in allowed else ascii(char)[1:-1] for char in str(text))
+
+
+def console() -> logging.Handler:
+    """Writes notes to stderr."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Printable())
+    return handler
+
+
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record), allowed="\n")
 
 
 def shortened(text: str, length: int) -> str:
@@ -45,6 +58,13 @@ def scores_table(metrics: dict[str, Any]) -> str:
     parts = [f"The {model} on {data}:\n" + table([["", "samples", *columns.values()], *body])]
     if len(clients) > _CLIENTS_SHOWN:
         parts[0] += f"\nand {len(clients) - _CLIENTS_SHOWN:,} more clients"
+    if "clients_global" in metrics:
+        shared = metrics["clients_global"]
+        body = [[name, number(own["accuracy"]), number(shared[name]["accuracy"])] for name, own in clients]
+        title = "Above, the clients use their own models. Their accuracy:\n"
+        parts.append(title + table([["", "own model", "global model"], *body[:_CLIENTS_SHOWN]]))
+    if metrics.get("bad_clients"):
+        parts.append(f"Simulated bad clients: {printable(', '.join(metrics['bad_clients'][:_CLIENTS_SHOWN]))}")
     if "weighted" in test:
         keys = list(_COLUMNS)[1:]
         body = [

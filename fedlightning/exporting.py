@@ -15,6 +15,7 @@ from fedlightning.detection.card import model_card
 from fedlightning.detection.detector import CARD, NETWORK, Detector
 from fedlightning.errors import require
 from fedlightning.models import Classifier
+from fedlightning.models.foreign import unwrapped
 from fedlightning.trained import TrainedRun
 
 _COMPARED = 512
@@ -42,13 +43,16 @@ def export(
     require(unused, f"{out} already exists. Give an --out that is new or empty.")
     require(trained.folder.metrics.is_file(), f"The run in {run} has not finished. Repeat its command with --resume.")
     metrics, manifest = trained.folder.read_metrics(), trained.detector(benign).manifest
-    manifest = replace(manifest, attack_scores=metrics.get("validation_attack_scores", []))
+    scores = metrics.get("validation_attack_scores", []) if client is None else []  # they are the global model's
+    manifest = replace(manifest, attack_scores=scores)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
         folder = Path(scratch, "detector")
         folder.mkdir()
         (folder / NETWORK).write_bytes(_as_onnx(trained.model))
-        (folder / CARD).write_text(model_card(manifest, metrics, type(trained.model).__name__, client), "utf-8")
+        (folder / CARD).write_text(
+            model_card(manifest, metrics, type(unwrapped(trained.model)).__name__, client), "utf-8"
+        )
         manifest.write(folder)
         _require_equal(Detector.open(folder), trained.detector(benign), trained.model.shape)
         if out.exists():

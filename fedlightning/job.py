@@ -1,7 +1,8 @@
 """One run, from dealt samples to `metrics.json`."""
 
 import logging
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from functools import reduce
 from time import perf_counter, time
 from typing import Any
@@ -14,14 +15,15 @@ from threadpoolctl import threadpool_limits
 
 from fedlightning import runs
 from fedlightning.audit import audit
-from fedlightning.callbacks import Checkpoints, DeviceLog, ProgressLines, TensorBoard
-from fedlightning.checkpoint import load_checkpoint, pack_progress, unpack_progress
-from fedlightning.config import Config
+from fedlightning.callbacks import Checkpoints, DeviceLog, ProgressLines, Tags, TensorBoard, ToLogger
+from fedlightning.checkpoint import load_checkpoint, pack_progress, save_checkpoint, unpack_progress
 from fedlightning.datamodules.clients import Clients
 from fedlightning.datamodules.controls import Control
 from fedlightning.datamodules.shard import ClientShard, Encoder
+from fedlightning.datamodules.wrapped import AsGiven
 from fedlightning.dataset import Split
 from fedlightning.errors import UserError, require
+from fedlightning.federation import pulse
 from fedlightning.federation.evaluation import CLIENTS_IN_DETAIL, final_scores
 from fedlightning.federation.exchange import gather
 from fedlightning.federation.planning import STEPS_WORTH_COMPILING, can_stack, make_plan, stack_that_pays
@@ -32,8 +34,10 @@ from fedlightning.federation.shards import ResidentShards
 from fedlightning.federation.step import read_state
 from fedlightning.launchers import leads, outside_launch
 from fedlightning.models import Classifier
+from fedlightning.models.foreign import Foreign, unwrapped
 from fedlightning.models.references import Reference
 from fedlightning.seeds import Purpose, torch_seed
+from fedlightning.settings import Config
 from fedlightning.tables.encoding import TableEncoder
 from fedlightning.traffic.scaling import WindowScaler
 
@@ -57,21 +61,18 @@ class Job:
         """Merge the clients' summaries into the shared encoder and the model's buffers, and plan the rounds."""
         dataset, seed = clients.dataset, settings.seed
         encoder, shards = _encode(settings, clients)
-        with torch.random.fork_rng(devices=[]), pinned_threads(settings.threads):
-            torch.default_generator.manual_seed(torch_seed(seed, Purpose.INITIAL_WEIGHTS))
-            model = settings.model(encoder.shape, clients.classes)
-            summaries = (model.summarise(*part) for shard in shards for part in shard.parts(Split.TRAIN))
-            model.absorb(reduce(torch.add, summaries))
-
+        model, strategy = _build_model(settings, encoder, shards, clients), deepcopy(settings.strategy)
         plan = make_plan(
-            shards, settings.strategy, settings.local, settings.rounds, settings.participation, seed, settings.patience
+            shards, strategy, settings.local, settings.rounds, settings.participation, seed, settings.patience
         )
+        able = [client for client, shard in enumerate(shards) if shard.size(Split.TRAIN)]
+        plan = replace(plan, bad=settings.faults.bad(able, seed))
+        strategy.prepare(model, len(able), min(map(len, plan.clients)))
         compiled = sum(plan.steps) >= STEPS_WORTH_COMPILING if settings.compile == "auto" else settings.compile
+        compiled &= not isinstance(model, Foreign)
         state = read_state(model)
-        progress, about = (
-            Progress(state, state, state, compiled, _stack(settings, model, shards, plan)),
-            _about(settings, clients),
-        )
+        progress = Progress(state, state, state, compiled, _stack(settings, model, shards, plan))
+        about = _about(settings, clients) | {"bad_clients": [shards[client].name for client in sorted(plan.bad)]}
         progress.seconds["prepare"] = perf_counter() - started
         facts = {
             "windows": dataset.windows,
@@ -80,7 +81,9 @@ class Job:
             "encoder": encoder.state(),
             "data": clients.digest,
         }
-        federation = Federation(model, settings.strategy, settings.local, plan, settings.best_by, seed)
+        federation = Federation(
+            model, strategy, settings.local, settings.faults, settings.finetune, plan, settings.best_by, seed
+        )
         return cls(settings, clients, shards, federation, progress, facts, about)
 
     def restore(self, run: runs.RunFolder) -> None:
@@ -99,36 +102,38 @@ class Job:
 
         Ranks that a launcher started must agree on the values in `same`, and on the data.
         """
-        model, plan, dataset = self.federation.model, self.federation.plan, self.clients.dataset
+        model, plan = self.federation.model, self.federation.plan
         kind, devices = choose_devices(self.settings.accelerator, self.settings.devices, max(map(len, plan.clients)))
         sizes = [size for shard in self.shards if (size := shard.size(Split.TRAIN))]
         ranks = started.ranks if (started := outside_launch()) else devices
         log.info(
-            f"Training {type(model).__name__} with {type(self.settings.strategy).__name__} on "
+            f"Training {type(unwrapped(model)).__name__} with {type(self.settings.strategy).__name__} on "
             f"{sum(sizes):,} samples of {len(sizes):,} clients: "
             f"up to {sum(plan.steps):,} steps in {plan.rounds} rounds, on {ranks} × {kind}."
         )
-        names = [feature.name for feature in dataset.features]
-        matrices = {title: pd.DataFrame(matrix.numpy(), names, names) for title, matrix in model.heat_maps().items()}
-        callbacks: list[Callback] = [
-            TensorBoard(
-                run.path,
-                dataset.simulated,
-                self.clients.label_counts(),
-                None if quiet else matrices,
-                self.clients.added > 0,
-            ),
-            DeviceLog(run),
-            Checkpoints(run, model, self.facts),
-        ]
-        if not quiet:  # last, so that a round on the screen is a round on the disk
-            callbacks.append(
-                ProgressLines("simulated " if dataset.simulated else "partly simulated " * (self.clients.added > 0))
-            )
         threads, split = self.settings.threads, self.clients.test_split
         same = same | {"the digest of the data": self.facts["data"]}
         rank = _Rank(self.federation, self.shards, self.progress, threads, split, self.about, same, run, time())
-        launch(rank, kind, devices, callbacks, threads)
+        launch(rank, kind, devices, self._callbacks(run, same, quiet), threads, self.settings.timeout)
+
+    def _callbacks(self, run: runs.RunFolder, settings: dict[str, Any], quiet: bool) -> list[Callback]:
+        model, dataset, added = self.federation.model, self.clients.dataset, self.clients.added > 0
+        counts, names = self.clients.label_counts().head(CLIENTS_IN_DETAIL), [f.name for f in dataset.features]
+        tags, matrices = Tags(counts.index.tolist(), dataset.simulated, added), {"samples by client and class": counts}
+        for title, matrix in model.heat_maps().items():
+            labels = names if len(names) == len(matrix) else None
+            matrices[title] = pd.DataFrame(matrix.numpy(), labels, labels)
+        callbacks = [
+            TensorBoard(tags, run.path, {} if quiet else matrices),
+            DeviceLog(run),
+            *(ToLogger(tags, logger, settings) for logger in self.settings.loggers),
+            *self.settings.callbacks,
+            Checkpoints(run, model, self.facts),  # a round in the checkpoint has reached all of the above
+        ]
+        # Last, so that a round on the screen is a round on the disk.
+        return callbacks + [ProgressLines("simulated " if dataset.simulated else "partly simulated " * added)] * (
+            not quiet
+        )
 
 
 @dataclass(frozen=True)
@@ -151,10 +156,16 @@ class _Rank:
         earlier_seconds = sum(progress.seconds.values())
         gpus = [fabric.device] * (fabric.device.type == "cuda")
         with pinned_threads(self.threads), torch.random.fork_rng(gpus):
-            self.federation.run(fabric, data, progress)
+            own = self.federation.run(fabric, data, progress)
             with progress.timing("evaluate"):
-                scores = final_scores(fabric, self.federation.model, data, self.test_split)
+                scores = final_scores(fabric, self.federation.model, data, self.test_split, own)
         if fabric.is_global_zero:
+            pulse.mark("storing the results")
+            if own:
+                states = {self.shards[client].name: state._asdict() for client, state in own.items()}
+                save_checkpoint(
+                    self.run.checkpoint("clients"), self.federation.model, progress.best, {"clients": states}
+                )
             metrics = {
                 **self.about,
                 "rounds": progress.round,
@@ -201,10 +212,31 @@ def score_reference(settings: Config, clients: Clients, started: float) -> dict[
     )
 
 
+def _build_model(settings: Config, encoder: Encoder, shards: list[ClientShard], clients: Clients) -> Classifier:
+    with torch.random.fork_rng(devices=[]), pinned_threads(settings.threads):
+        torch.default_generator.manual_seed(torch_seed(settings.seed, Purpose.INITIAL_WEIGHTS))
+        model = settings.build_model(encoder.shape, clients.classes).cpu()
+        summaries = (model.summarise(*part) for shard in shards for part in shard.parts(Split.TRAIN))
+        model.absorb(reduce(torch.add, summaries))
+        if balance := settings.local.class_balance:
+            trained = torch.from_numpy(shards[0].pool.y[clients.dataset.split == Split.TRAIN])
+            require(not model.hparams.get("class_balance"), "Set local.class_balance or model.class_balance, not both.")
+            require(
+                model.takes_class_weights(),
+                "local.class_balance needs a Classifier whose loss calls mean_errors. Else weigh them in your loss.",
+            )
+            model.weigh_classes(trained.bincount(minlength=len(model.classes)), balance)
+    if isinstance(model, Foreign):
+        log.info("The model trains by its own training_step, and its optimiser takes the place of local's.")
+    return model
+
+
 def _stack(settings: Config, model: Classifier, shards: list[ClientShard], plan: Plan) -> int:
     if not can_stack(model, settings.strategy, plan):
         if settings.stack not in ("auto", 1):
-            log.warning("The step cannot be stacked with batch norm, or with a strategy's own batch sizes.")
+            log.warning(
+                "The step cannot be stacked with batch norm, a plain LightningModule, or a strategy's own batch sizes."
+            )
         return 1
     kind = choose_devices(settings.accelerator, settings.devices, useful=1)[0]
     return stack_that_pays(model, shards, settings.local, plan, kind) if settings.stack == "auto" else settings.stack
@@ -212,7 +244,11 @@ def _stack(settings: Config, model: Classifier, shards: list[ClientShard], plan:
 
 def _encode(settings: Config, clients: Clients) -> tuple[Encoder, list[ClientShard]]:
     dataset, sets = clients.dataset, clients.training_sets()
-    encoder: Encoder = WindowScaler.fit(sets) if dataset.windows else TableEncoder.fit(sets, settings.encoding)
+    encoder: Encoder
+    if dataset.input_shape is not None:
+        encoder = AsGiven(tuple(dataset.input_shape))
+    else:
+        encoder = WindowScaler.fit(sets) if dataset.windows else TableEncoder.fit(sets, settings.encoding)
     shards = clients.shards(encoder, clients.classes, settings.local.batch_size)
     trained = np.unique(shards[0].pool.y[dataset.split == Split.TRAIN])
     require(

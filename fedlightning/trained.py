@@ -9,15 +9,19 @@ import numpy as np
 import torch
 
 from fedlightning.checkpoint import load_checkpoint
-from fedlightning.config import Config, load_config
-from fedlightning.config_files import Overrides
+from fedlightning.config import resolve_config
+from fedlightning.config_files import Overrides, read_yaml
 from fedlightning.datamodules.shard import Encoder
 from fedlightning.datamodules.sources import Table
+from fedlightning.datamodules.wrapped import AsGiven
 from fedlightning.dataset import BENIGN
 from fedlightning.detection.detector import Detector, Manifest
 from fedlightning.errors import UserError, require
+from fedlightning.federation.step import state_dict_of
 from fedlightning.models import Classifier
 from fedlightning.runs import RunFolder
+from fedlightning.settings import Config
+from fedlightning.strategies import ModelState
 from fedlightning.tables.encoding import TableEncoder
 from fedlightning.tables.schema import Schema
 from fedlightning.traffic.extract import WindowSettings
@@ -41,11 +45,25 @@ class TrainedRun:
     ) -> "TrainedRun":
         folder = RunFolder(Path(run))
         require(folder.config.is_file(), f"{run} is not a run folder: it has no config.yaml. Give one that fit wrote.")
-        settings, resolved = load_config(folder.config, overrides, allow_import)
+        stored: dict[str, Any] = read_yaml(folder.config) | {"callbacks": [], "loggers": []}
+        settings, resolved = resolve_config(stored, overrides, allow_import, folder.config)
         require(not settings.reference, f"{run} is a run of a reference model, which is scored but not stored.")
         state_dict, facts = load_checkpoint(folder.checkpoint("best"))
-        encoder = (WindowScaler if facts["windows"] else TableEncoder).from_state(facts["encoder"])
-        model = settings.model(encoder.shape, facts["classes"])
+        encoder: Encoder
+        if "input_shape" in facts["encoder"]:
+            encoder = AsGiven(tuple(facts["encoder"]["input_shape"]))
+        else:
+            encoder = (WindowScaler if facts["windows"] else TableEncoder).from_state(facts["encoder"])
+        model = settings.build_model(encoder.shape, facts["classes"])
+        if client is not None:
+            own = own_models(folder)
+            require(
+                bool(own), f"The clients of {run} have no models of their own. Fit with --finetune.epochs or FedBN."
+            )
+            require(
+                client in own, f"{client!r} has no model of its own in {run}. These do: {', '.join(list(own)[:50])}."
+            )
+            state_dict = state_dict_of(model, own[client])
         try:
             model.load_state_dict(state_dict)
         except RuntimeError as error:
@@ -55,6 +73,9 @@ class TrainedRun:
     def detector(self, benign: str | None = None) -> Detector:
         """The model as a detector that runs on torch."""
         source, classes, encoder = self.settings.data, self.facts["classes"], self.encoder
+        require(
+            not isinstance(encoder, AsGiven), "A detector cannot make the inputs that a data module gave the model."
+        )
         wanted = [benign.casefold()] if benign else _BENIGN_NAMES
         harmless = [name for key in wanted for name in classes if name.casefold() == key]
         require(bool(harmless), f"Name the class that is no attack with --benign: one of {', '.join(classes)}.")
@@ -79,3 +100,10 @@ class TrainedRun:
             return self.model(torch.from_numpy(x).to(self.model.device)).cpu().numpy()
 
         return Detector(manifest, network)
+
+
+def own_models(run: RunFolder) -> dict[str, ModelState]:
+    """By client name, of a run with personalisation."""
+    path = run.checkpoint("clients")
+    stored = load_checkpoint(path)[1]["clients"] if path.exists() else {}
+    return {name: ModelState(**state) for name, state in stored.items()}

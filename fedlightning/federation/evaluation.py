@@ -1,5 +1,6 @@
 """Scoring a model on the clients' samples, spread over the ranks."""
 
+from collections.abc import Mapping
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -9,14 +10,19 @@ from lightning.fabric import Fabric
 from torch import Tensor
 
 from fedlightning.dataset import WINDOW_CLASSES, Names, Split
+from fedlightning.federation import pulse
 from fedlightning.federation.ranks import spread
 from fedlightning.federation.shards import ResidentShards
+from fedlightning.federation.step import read_state, state_dict_of
 from fedlightning.models import Classifier
 from fedlightning.models.metrics import Scorer, Scores, curves
 from fedlightning.models.references import Reference
+from fedlightning.strategies import ModelState
 
 _BATCH_SIZE = 512
 CLIENTS_IN_DETAIL = 64  # with more, a round gives no client's AUC, which takes longer than its predictions
+
+OwnModels = Mapping[int, ModelState]  # of the clients that have one
 
 
 class Predictions(NamedTuple):
@@ -34,42 +40,64 @@ class Evaluation(NamedTuple):
 
 
 @torch.no_grad()
-def predict(fabric: Fabric, model: Classifier | Reference, data: ResidentShards, split: Split) -> Predictions:
+def predict(
+    fabric: Fabric, model: Classifier | Reference, data: ResidentShards, split: Split, own: OwnModels | None = None
+) -> Predictions:
     """The predictions for one split, on every rank."""
     model.eval()
     sizes = data.sizes[split]
     # Small clients share a batch. Like the groups that train, these blocks do not depend on the ranks.
     starts = zip(accumulate(sizes, initial=0), range(len(sizes)), strict=False)
     blocks = [[client for _, client in block] for _, block in groupby(starts, lambda start: start[0] // _BATCH_SIZE)]
+    if own:
+        blocks, shared = [[client] for client in range(len(sizes))], read_state(model)
+
+    def logits_of(batch: Tensor) -> Tensor:
+        pulse.mark("evaluating", computing=True)
+        return model(batch) if len(batch) else batch.new_zeros(0, len(model.classes))
 
     def for_block(index: int) -> tuple[Tensor, Tensor]:
         x, y = data.get(blocks[index], split)
-        logits = [model(batch) for batch in x.split(_BATCH_SIZE)] if len(y) else [x.new_zeros(0, len(model.classes))]
+        if own:
+            model.load_state_dict(state_dict_of(model, own.get(index, shared)))
+        logits = list(map(logits_of, x.split(_BATCH_SIZE)))
         return torch.cat(logits).cpu(), y.cpu()
 
     costs = {index: sum(sizes[client] for client in block) for index, block in enumerate(blocks)}
-    return Predictions(*map(torch.cat, zip(*spread(fabric, costs, for_block).values(), strict=True)))
+    parts = spread(fabric, costs, for_block).values()
+    if own:
+        model.load_state_dict(state_dict_of(model, shared))
+    return Predictions(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def validate(fabric: Fabric, model: Classifier, data: ResidentShards) -> Evaluation:
-    scorer, found = Scorer(model.classes), predict(fabric, model, data, Split.VALIDATION)
+def validate(fabric: Fabric, model: Classifier, data: ResidentShards, own: OwnModels) -> Evaluation:
+    scorer, found = Scorer(model.classes), predict(fabric, model, data, Split.VALIDATION, own)
     clients = scorer.score_each(*found, data.sizes[Split.VALIDATION], auc=len(data.shards) <= CLIENTS_IN_DETAIL)
     pooled = scorer.score(*found)  # a mean of the clients' F1 is not the pooled F1
     return Evaluation(pooled, {shard.name: scores for shard, scores in zip(data.shards, clients, strict=True)})
 
 
-def final_scores(fabric: Fabric, model: Classifier | Reference, data: ResidentShards, split: Split) -> Scores:
-    """Scores on each client's test samples, and on `split`, which is the global test set."""
-    scorer, own = Scorer(model.classes), predict(fabric, model, data, Split.TEST)
-    by_client = zip(data.shards, scorer.score_each(*own, data.sizes[Split.TEST], auc=True), strict=True)
-    logits, y = own if split == Split.TEST else predict(fabric, model, data, split)
+def final_scores(
+    fabric: Fabric, model: Classifier | Reference, data: ResidentShards, split: Split, own: OwnModels | None = None
+) -> Scores:
+    """Scores on `split`, which is the global test set, and on each client's test samples, by its own model if any."""
+    scorer, local = Scorer(model.classes), predict(fabric, model, data, Split.TEST)
+
+    def by_client(found: Predictions) -> dict[str, Scores]:
+        each = zip(data.shards, scorer.score_each(*found, data.sizes[Split.TEST], auc=True), strict=True)
+        return {shard.name: scores for shard, scores in each if shard.size(Split.TRAIN) + scores["samples"]}
+
+    logits, y = local if split == Split.TEST else predict(fabric, model, data, split)
     new = ~torch.cat([shard.copied(split) for shard in data.shards])
-    scores = {
+    scores: Scores = {
         "test": scorer.score(logits, y),
         "test_without_copies": scorer.score(logits[new], y[new]),
-        "clients": {shard.name: found for shard, found in by_client if shard.size(Split.TRAIN) + found["samples"]},
+        "clients": by_client(local),
         "curves": curves(logits, y, model.classes),
     }
+    if own:
+        personal = by_client(predict(fabric, model, data, Split.TEST, own))
+        scores |= {"clients": personal, "clients_global": scores["clients"]}
     if model.classes == WINDOW_CLASSES:
         labels, right = Names.concatenate([shard.labels(split) for shard in data.shards]), logits.argmax(1) == y
         hits = {name: right.numpy()[labels.codes == code] for code, name in enumerate(labels.names)}

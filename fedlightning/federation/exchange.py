@@ -9,6 +9,7 @@ import torch
 from lightning.fabric import Fabric
 from torch import Tensor
 
+from fedlightning.federation import pulse
 from fedlightning.strategies import ModelState, Update
 
 Value = TypeVar("Value")
@@ -38,7 +39,8 @@ def decode(content: bytes | memoryview) -> Any:
 
 def _all_gather(fabric: Fabric, tensor: Tensor) -> list[Tensor]:
     tensors = [torch.empty_like(tensor) for _ in range(fabric.world_size)]
-    torch.distributed.all_gather(tensors, tensor)
+    with pulse.waiting():
+        torch.distributed.all_gather(tensors, tensor)
     return tensors
 
 

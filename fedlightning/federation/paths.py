@@ -1,11 +1,12 @@
 """The ways to run the one training step: stacked, compiled, replayed. Each is taken only if it equals the eager one."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from lightning.fabric import Fabric
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedlightning.federation.compiler import compile_step
@@ -44,13 +45,20 @@ class Steps(NamedTuple):
 
 
 @torch.no_grad()
-def build_steps(fabric: Fabric, model: Classifier, local: LocalSettings, wanted: Path, width: int) -> Steps:
+def build_steps(
+    fabric: Fabric,
+    model: Classifier,
+    local: LocalSettings,
+    wanted: Path,
+    width: int,
+    extras: Mapping[str, Tensor] | None = None,
+) -> Steps:
     """As much of the wanted path as works on all ranks: a client's result must not depend on its rank."""
     step = eager = make_step(model.train(), local.optimizer, local.precision)
     path, fast = Path(), list[Step]()
     if wanted == path:
         return Steps(path, repeat(eager), fast, width)
-    carry, batch, rates = _example(model, width)
+    carry, batch, rates = _example(model, width, extras)
     with _Watch() as watch:
         expected = eager(carry, batch, rates)
     if watch.draws or watch.waits:
@@ -115,17 +123,18 @@ class _Watch(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def _example(model: Classifier, width: int) -> tuple[Carry, Batch, Rates]:
+def _example(model: Classifier, width: int, extras: Mapping[str, Tensor] | None) -> tuple[Carry, Batch, Rates]:
     state = read_state(model)
     rng, new = torch.Generator(state.weights.device).manual_seed(0), state.weights.new_empty
     x, noise = new(width, *model.shape).normal_(generator=rng), new(width, model.noise_width).uniform_(generator=rng)
     batch = Batch(x, torch.arange(width, device=x.device) % len(model.classes), x.new_ones(width), noise)
-    return Carry.start(state, len(model.loss_names)), batch, Rates(x.new_tensor(0.01), x.new_tensor(0.0))
+    return Carry.start(state, len(model.loss_names), extras), batch, Rates(x.new_tensor(0.01), x.new_tensor(0.0))
 
 
 def _agrees(found: Carry, expected: Carry, tolerance: float) -> bool:
     """By gradient, losses and buffers. Adam's first change of a weight is too sensitive to rounding to compare."""
     pairs = [(found.momentum, expected.momentum), (found.loss_sums, expected.loss_sums)]
     pairs += zip(found.state.buffers.values(), expected.state.buffers.values(), strict=True)
+    pairs += zip(found.extras.values(), expected.extras.values(), strict=True)
     pairs = [(ours.double(), theirs.double().expand_as(ours)) for ours, theirs in pairs]
     return all(bool((ours - theirs).norm() <= tolerance * theirs.norm() + 1e-6) for ours, theirs in pairs)

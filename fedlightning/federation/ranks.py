@@ -1,28 +1,30 @@
 """Starting a process per device with Fabric, and sharing work between them."""
 
-import multiprocessing
 import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from multiprocessing.reduction import ForkingPickler
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import numpy as np
 import torch
 from lightning.fabric import Fabric
 from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from lightning.fabric.strategies import DDPStrategy
 
-from fedlightning.errors import UserError, require
+from fedlightning.errors import require
 from fedlightning.federation.exchange import gather
 from fedlightning.federation.placement import place
+from fedlightning.federation.processes import supervise
+from fedlightning.federation.pulse import watched
 from fedlightning.launchers import outside_launch
 
 Accelerator = Literal["auto", "cpu", "cuda", "gpu"]
 Result = TypeVar("Result")
+_WAIT = timedelta(days=7)  # for a slow rank; the supervisor ends one that hangs
 
 
 def choose_devices(accelerator: Accelerator, wanted: int | Literal["auto"], useful: int) -> tuple[str, int]:
@@ -42,48 +44,40 @@ def choose_devices(accelerator: Accelerator, wanted: int | Literal["auto"], usef
     return "cuda", min(gpus, useful) if wanted == "auto" else wanted
 
 
-def start_method(threads: int) -> Literal["fork", "spawn"]:
-    """Forking saves each process seconds of imports, but is not safe beside CUDA or on macOS.
-
-    A forked process must also keep to one thread: OpenMP would wait for ever for its parent's.
-    """
-    return "fork" if sys.platform == "linux" and threads == 1 and not torch.cuda.device_count() else "spawn"
-
-
 def single_rank(kind: str, callbacks: Sequence[object] = ()) -> Fabric:
     return Fabric(accelerator=kind, devices=1, callbacks=list(callbacks), plugins=[LightningEnvironment()])
 
 
 def launch(
-    function: Callable[[Fabric], None], kind: str, devices: int, callbacks: Sequence[object], threads: int = 1
+    function: Callable[[Fabric], None],
+    kind: str,
+    devices: int,
+    callbacks: Sequence[object],
+    threads: int = 1,
+    timeout_seconds: float | None = None,
 ) -> None:
     """Run the function on every rank, and wait for them. A lone rank, or one that a launcher started, runs here."""
+    options: dict[str, Any] = {"accelerator": kind, "devices": devices, "callbacks": list(callbacks)}
     if started := outside_launch():
         cluster = SLURMEnvironment(auto_requeue=False) if started.launcher == "srun" else TorchElasticEnvironment()
         joined = _SeparateModels(cluster_environment=cluster, process_group_backend="gloo")
-        machines = started.ranks // started.local_ranks
-        Fabric(
-            accelerator=kind, strategy=joined, devices=devices, num_nodes=machines, callbacks=list(callbacks)
-        ).launch(function)
-        return
-    if devices == 1:
-        function(single_rank(kind, callbacks))
-        return
-    with tempfile.TemporaryDirectory(prefix="fedlightning-") as folder:
-        strategy = _OneMachine(Path(folder, "store"), start_method(threads))
-        others = set(multiprocessing.active_children())
-        try:
-            Fabric(accelerator=kind, strategy=strategy, devices=devices, callbacks=list(callbacks)).launch(function)
-        except torch.multiprocessing.ProcessRaisedException as error:
-            # Only the text of a rank's traceback reaches this process.
-            _, found, message = str(error).rpartition(f"\n{UserError.__module__}.{UserError.__name__}: ")
-            if found:
-                raise UserError(message.strip()) from None
-            raise
-        finally:
-            for rank in set(multiprocessing.active_children()) - others:  # left running by an interrupt
-                rank.kill()
-                rank.join()
+
+        def watched_function(fabric: Fabric) -> None:  # machines may join at any time
+            with watched(started.rank, timeout_seconds):
+                function(fabric)
+
+        Fabric(strategy=joined, num_nodes=started.ranks // started.local_ranks, **options).launch(watched_function)
+    elif devices == 1:
+        with watched(0, timeout_seconds):
+            function(single_rank(kind, callbacks))
+    else:
+        with tempfile.TemporaryDirectory(prefix="fedlightning-") as folder:
+            supervise(partial(_join, function, Path(folder, "store"), options), devices, threads, timeout_seconds)
+
+
+def _join(function: Callable[[Fabric], None], store: Path, options: dict[str, Any], rank: int) -> None:
+    os.environ |= {"LOCAL_RANK": str(rank), "NODE_RANK": "0"}
+    Fabric(strategy=_OneMachine(store), **options).launch(function)
 
 
 @contextmanager
@@ -117,21 +111,17 @@ class _SeparateModels(DDPStrategy):
 class _OneMachine(_SeparateModels):
     """Ranks that meet through a private file and talk over loopback alone."""
 
-    def __init__(self, store: Path, start_method: Literal["fork", "spawn"]) -> None:
-        super().__init__(cluster_environment=LightningEnvironment(), start_method=start_method)
+    def __init__(self, store: Path) -> None:
+        super().__init__(cluster_environment=LightningEnvironment())
         self.store = store
+
+    def _configure_launcher(self) -> None:
+        """`supervise` has started the processes."""
 
     def _setup_distributed(self) -> None:
         self._set_world_ranks()
         os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
         store = torch.distributed.FileStore(str(self.store), self.world_size)
-        torch.distributed.init_process_group("gloo", store=store, rank=self.global_rank, world_size=self.world_size)
-
-
-def _by_file(array: np.memmap) -> Any:
-    """A spawned rank maps the cache's files again, in place of receiving a copy of them."""
-    whole = array.filename is not None and not isinstance(array.base, np.ndarray)
-    return (np.load, (array.filename, "r")) if whole else np.asarray(array).__reduce__()
-
-
-ForkingPickler.register(np.memmap, _by_file)
+        torch.distributed.init_process_group(
+            "gloo", timeout=_WAIT, store=store, rank=self.global_rank, world_size=self.world_size
+        )

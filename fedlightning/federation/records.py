@@ -21,6 +21,7 @@ class Plan:
     steps: list[int]
     batch_size: int  # that the step is compiled for
     patience: int | None = None  # the run ends this many rounds after its score last rose
+    bad: frozenset[int] = frozenset()  # the clients that `faults` makes bad
 
     @property
     def rounds(self) -> int:
@@ -44,6 +45,8 @@ class Progress:
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_PHASES, 0.0))
     history: list[dict[str, Any]] = field(default_factory=list)
     logging_seconds: float = 0.0  # in callbacks; those between two rounds are also part of `train`
+    strategy: dict[str, Any] = field(default_factory=dict)  # its state
+    best_strategy: dict[str, Any] = field(default_factory=dict)  # and at the best round, if clients have own models
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -70,6 +73,10 @@ class RoundReport:
     figures: dict[str, dict[str, float]] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)  # clients whose update was not finite
     devices: list[DeviceUse] = field(default_factory=list)  # by rank
+    dropped: list[str] = field(default_factory=list)
+    stragglers: list[str] = field(default_factory=list)
+    bytes_down: int = 0  # that the server would send to the clients
+    bytes_up: int = 0
 
     @property
     def losses(self) -> dict[str, float]:

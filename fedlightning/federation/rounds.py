@@ -1,32 +1,23 @@
 """The round loop. Every rank runs it, and holds the same global model after each round."""
 
-import logging
-import math
-import platform
 from dataclasses import dataclass
 from statistics import fmean
 from time import perf_counter
 
 from lightning.fabric import Fabric
 
-from fedlightning.dataset import Split
 from fedlightning.errors import require
-from fedlightning.federation.evaluation import Evaluation, validate
-from fedlightning.federation.exchange import gather
-from fedlightning.federation.local import LocalSettings
-from fedlightning.federation.paths import Path, Steps, build_steps
-from fedlightning.federation.placement import group, group_costs, place
-from fedlightning.federation.records import BestBy, DeviceUse, Plan, Progress, RoundReport
+from fedlightning.federation import pulse
+from fedlightning.federation.clients import ClientWork
+from fedlightning.federation.evaluation import Evaluation, OwnModels, validate
+from fedlightning.federation.faults import Faults
+from fedlightning.federation.local import Finetune, LocalSettings
+from fedlightning.federation.records import BestBy, Plan, Progress, RoundReport
 from fedlightning.federation.shards import ResidentShards
 from fedlightning.federation.step import state_dict_of
-from fedlightning.federation.trainer import LocalTrainer, Task
 from fedlightning.models import Classifier
-from fedlightning.seeds import Purpose, torch_seed
-from fedlightning.strategies import Strategy, Update
-
-log = logging.getLogger(__name__)
-
-_MAX_REPLAYS = 8  # a GPU has as many queues of work, by default
+from fedlightning.strategies import ModelState, Strategy, Update
+from fedlightning.strategies.state import restore_state, state_of
 
 
 @dataclass(frozen=True)
@@ -36,79 +27,74 @@ class Federation:
     model: Classifier
     strategy: Strategy
     local: LocalSettings
+    faults: Faults
+    finetune: Finetune
     plan: Plan
     best_by: BestBy
     seed: int
 
-    def run(self, fabric: Fabric, data: ResidentShards, progress: Progress) -> None:
-        """Train the rounds that remain, and leave the best round's weights in the model."""
+    def run(self, fabric: Fabric, data: ResidentShards, progress: Progress) -> OwnModels:
+        """Train the rounds that remain, and leave the best round's weights in the model. Gives the clients' own."""
         self.model.to(fabric.device)
+        restore_state(self.strategy, progress.strategy)
         with progress.timing("compile"):
-            trainer = None if self._over(progress) else LocalTrainer(self.model, self._steps(fabric, progress), data)
+            parts = self.model, self.strategy, self.local, self.faults, self.plan
+            clients = ClientWork(fabric, data, *parts, progress, self.seed)
         announce(fabric, progress, "on_fit_start", self.plan, progress)
         report = RoundReport(self._validate(fabric, data, progress))
         if progress.round == 0:
             with progress.timing("train"):
                 announce(fabric, progress, "on_round_end", progress, report)
 
-        while trainer and not self._over(progress):
-            with progress.timing("train"):
-                updates, devices = self._train_clients(fabric, trainer, progress, report.validation)
-                finite = {name: update for name, update in updates.items() if update.finite}
-                figures = self._aggregate(progress, finite)
-            trained = {name: update for name, update in finite.items() if update.samples}
-            left_out = [name for name in updates if name not in finite]
-            report = RoundReport(self._validate(fabric, data, progress), trained, figures, left_out, devices)
-            self._record(progress, report)
+        while not self._over(progress):
+            report = self._round(clients, progress, report.validation)
+            self._record(progress, report, data)
             with progress.timing("train"):
                 announce(fabric, progress, "on_round_end", progress, report)
 
-        require(progress.best_round > 0, "No client's update was finite in any round. Lower local.learning_rate.")
+        remedy = "Lower local.learning_rate" + ", or faults.dropout" * (self.faults.dropout > 0)
+        require(progress.best_round > 0, f"No client's update was finite in any round. {remedy}.")
+        pulse.mark("finishing", round_number=0)
+        restore_state(self.strategy, progress.best_strategy)
+        own = self._own_models(data, progress.best)
+        if self.finetune.epochs:
+            with progress.timing("train"):
+                own |= clients.finetune(self.finetune, progress.best)
         self.model.load_state_dict(state_dict_of(self.model, progress.best))
+        return own
 
-    def _steps(self, fabric: Fabric, progress: Progress) -> Steps:
-        """The path that the run has chosen, as far as it works here. A GPU also replays the step."""
-        groups = math.ceil(max(map(len, self.plan.clients)) / progress.stack / fabric.world_size)
-        wanted = Path(progress.stack, progress.compiled, min(groups, _MAX_REPLAYS) * (fabric.device.type == "cuda"))
-        steps = build_steps(fabric, self.model, self.local, wanted, self.plan.batch_size)
-        progress.stack, progress.compiled, _ = steps.path
-        if fabric.is_global_zero:
-            log.info("The step is %s.", steps.path)
-        return steps
+    def _round(self, clients: ClientWork, progress: Progress, validation: Evaluation) -> RoundReport:
+        shards, chosen = clients.data.shards, self.plan.clients[progress.round]
+        with progress.timing("train"):
+            updates, devices, stragglers = clients.next_round(validation)
+            finite = {shards[client].name: update for client, update in updates.items() if update.finite}
+            figures = self._aggregate(progress, finite)
+        size = self.strategy.message_bytes(progress.current)
+        return RoundReport(
+            self._validate(clients.fabric, clients.data, progress),
+            {name: update for name, update in finite.items() if update.samples},
+            figures,
+            left_out=[shards[client].name for client in updates if shards[client].name not in finite],
+            devices=devices,
+            dropped=[shards[client].name for client in chosen if client not in updates],
+            stragglers=[shards[client].name for client in stragglers],
+            bytes_down=size * len(chosen),
+            bytes_up=size * sum(update.samples > 0 for update in updates.values()),
+        )
+
+    def _own_models(self, data: ResidentShards, shared: ModelState) -> dict[int, ModelState]:
+        states = ((client, self.strategy.own_state(client, shared)) for client in range(len(data.shards)))
+        return {client: state for client, state in states if state is not shared}
 
     def _over(self, progress: Progress) -> bool:
         return progress.round >= min(
             self.plan.rounds, progress.improved_round + (self.plan.patience or self.plan.rounds)
         )
 
-    def _train_clients(
-        self, fabric: Fabric, trainer: LocalTrainer, progress: Progress, validation: Evaluation
-    ) -> tuple[dict[str, Update], list[DeviceUse]]:
-        """The next round's updates, by client name, and where they were trained."""
-        number, shards = progress.round + 1, trainer.data.shards
-        names = {client: shards[client].name for client in self.plan.clients[progress.round]}
-        scores = {client: validation.clients[name] for client, name in names.items()} if progress.round else {}
-        tasks = {}
-        for client, work in self.strategy.assign(list(names), scores).items():
-            size, seed = shards[client].size(Split.TRAIN), torch_seed(self.seed, Purpose.LOCAL_TRAINING, number, client)
-            tasks[client] = Task(size, self.local.under(work, size), seed)
-        steps = {client: task.steps for client, task in tasks.items()}
-        mine = place(group_costs(group(steps, progress.stack), steps), fabric.world_size)[fabric.global_rank]
-
-        started = perf_counter()
-        own = trainer.train(progress.current, mine, tasks, self.local.rate(number, self.plan.rounds))
-        parts = gather(fabric, (own, f"{platform.node()} {fabric.device}", perf_counter() - started))
-        longest = max(busy for *_, busy in parts)
-        devices = [
-            DeviceUse(device, [names[c] for c in sorted(own)], busy, longest - busy) for own, device, busy in parts
-        ]
-        updates = {client: update for own, *_ in parts for client, update in own.items()}
-        progress.steps += sum(update.steps for update in updates.values())
-        return {name: updates.get(client, Update(progress.current, 0, {})) for client, name in names.items()}, devices
-
     def _aggregate(self, progress: Progress, updates: dict[str, Update]) -> dict[str, dict[str, float]]:
         if not updates:
             return {}
+        pulse.mark("aggregating", computing=True)
         state, figures = self.strategy.aggregate(progress.current, progress.previous, list(updates.values()))
         progress.previous, progress.current = progress.current, state
         return {figure: dict(zip(updates, values.tolist(), strict=True)) for figure, values in figures.items()}
@@ -116,21 +102,25 @@ class Federation:
     def _validate(self, fabric: Fabric, data: ResidentShards, progress: Progress) -> Evaluation:
         with progress.timing("evaluate"):
             self.model.load_state_dict(state_dict_of(self.model, progress.current))
-            return validate(fabric, self.model, data)
+            return validate(fabric, self.model, data, self._own_models(data, progress.current))
 
-    def _record(self, progress: Progress, report: RoundReport) -> None:
-        progress.round += 1
+    def _record(self, progress: Progress, report: RoundReport, data: ResidentShards) -> None:
+        progress.round, progress.strategy = progress.round + 1, state_of(self.strategy)
         standing = _standing(report.validation, self.best_by)
         if report.updates and (standing > progress.best_standing or not standing):
             if standing[:1] > progress.best_standing[:1] or not standing:
                 progress.improved_round = progress.round
             progress.best, progress.best_round, progress.best_standing = progress.current, progress.round, standing
+            progress.best_strategy = progress.strategy if self._own_models(data, progress.best) else {}
         validation = {name: value for name, value in report.validation.pooled.items() if isinstance(value, float)}
         progress.history.append(
             {
                 "round": progress.round,
                 "clients": list(report.updates),
                 "left_out": report.left_out,
+                "dropped": report.dropped,
+                "stragglers": report.stragglers,
+                "bytes": {"down": report.bytes_down, "up": report.bytes_up},
                 "losses": report.losses,
                 "validation": validation,
             }
@@ -140,6 +130,7 @@ class Federation:
 def announce(fabric: Fabric, progress: Progress, hook: str, *arguments: object) -> None:
     """Call the callbacks, on rank 0."""
     if fabric.is_global_zero:
+        pulse.mark(f"calling the callbacks' {hook}")
         started = perf_counter()
         fabric.call(hook, *arguments)
         progress.logging_seconds += perf_counter() - started

@@ -1,7 +1,7 @@
 """The one training step, as a pure function. Stacking, compiling and CUDA graphs only wrap it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fedlightning.models import Batch, Classifier
 from fedlightning.strategies import ModelState
 
-Optimizer = Literal["adam", "sgd"]
+Optimizer = Literal["adam", "adamw", "sgd"]
 Precision = Literal["float32", "bfloat16"]
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8  # torch.optim.Adam's defaults
 
@@ -19,27 +19,30 @@ class Carry(NamedTuple):
     """What one step hands to the next."""
 
     state: ModelState
+    extras: dict[str, Tensor]  # see `make_extras`
     momentum: Tensor  # under SGD, the last gradient
     variance: Tensor
     steps: Tensor
     loss_sums: Tensor  # each of the model's losses, summed over the samples seen
 
     @classmethod
-    def start(cls, state: ModelState, losses: int) -> "Carry":
+    def start(cls, state: ModelState, losses: int, extras: Mapping[str, Tensor] | None = None) -> "Carry":
         """A fresh optimiser."""
         zeros = state.weights.new_zeros
-        return cls(state, zeros(len(state.weights)), zeros(len(state.weights)), zeros(()), zeros(losses))
+        moved = {name: value.to(state.weights) for name, value in (extras or {}).items()}
+        return cls(state, moved, zeros(len(state.weights)), zeros(len(state.weights)), zeros(()), zeros(losses))
 
     def flat(self) -> list[Tensor]:
-        return [self.state.weights, *self.state.buffers.values(), *self[1:]]
+        return [self.state.weights, *self.state.buffers.values(), *self.extras.values(), *self[2:]]
 
     def stacked(self, clients: int) -> "Carry":
         return self.like([torch.stack([value] * clients) for value in self.flat()])
 
     def like(self, values: Sequence[Tensor]) -> "Carry":
         """Other values, in the order of `flat`."""
-        buffers = dict(zip(self.state.buffers, values[1:], strict=False))
-        return Carry(ModelState(values[0], buffers), *values[1 + len(buffers) :])
+        rest = iter(values)
+        weights, buffers = next(rest), dict(zip(self.state.buffers, rest, strict=False))
+        return Carry(ModelState(weights, buffers), dict(zip(self.extras, rest, strict=False)), *rest)
 
 
 class Rates(NamedTuple):
@@ -61,12 +64,48 @@ def read_state(model: nn.Module) -> ModelState:
 
 def state_dict_of(model: nn.Module, state: ModelState) -> dict[str, Tensor]:
     """The state under the names that `model.load_state_dict` takes."""
-    return _unflatten(state.weights, _shapes(model)) | state.buffers
+    values = _unflatten(state.weights, _shapes(model)) | state.buffers
+    first: dict[int, str] = {}  # a tied value is stored once, under the first of its names
+    for name, value in (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)):
+        if (stored := first.setdefault(id(value), name)) in values:
+            values[name] = values[stored]
+    return values
+
+
+def make_extras(
+    start: Tensor, proximal: float | None, clip_norm: float | None, correction: Tensor | None
+) -> dict[str, Tensor]:
+    """What `with_extras` needs for a client whose weights begin at `start`. A run that needs none pays for none."""
+    extras: dict[str, Tensor] = {}
+    if proximal is not None:
+        extras |= {"anchor": start, "proximal": start.new_tensor(proximal)}
+    if clip_norm is not None:
+        extras |= {"clip_norm": start.new_tensor(clip_norm)}
+    if correction is not None:
+        extras |= {"correction": correction.to(start), "gradient_sum": torch.zeros_like(start)}
+    return extras
+
+
+def with_extras(gradient: Tensor, weights: Tensor, extras: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss's gradient with FedProx's term, then clipped as `clip_grad_norm_` does, then with SCAFFOLD's."""
+    if "anchor" in extras:
+        gradient = gradient + extras["proximal"] * (weights - extras["anchor"])
+    if "clip_norm" in extras:
+        gradient = gradient * (extras["clip_norm"] / (gradient.norm() + 1e-6)).clamp(max=1)
+    if "correction" in extras:
+        return gradient + extras["correction"], extras | {"gradient_sum": extras["gradient_sum"] + gradient}
+    return gradient, extras
+
+
+def mean_gradient(extras: dict[str, Tensor], steps: int) -> Tensor | None:
+    return extras["gradient_sum"].cpu() / max(steps, 1) if "gradient_sum" in extras else None
 
 
 def make_step(model: Classifier, optimizer: Optimizer = "adam", precision: Precision = "float32") -> Step:
     """One step on the model's first loss. The model gives the structure; its own weights are not read."""
     objective, shapes = _Objective(model, precision), _shapes(model)
+    trainable = torch.cat([torch.full_like(value, value.requires_grad).flatten() for value in model.parameters()])
+    any_frozen = not all(value.requires_grad for value in model.parameters())
 
     def step(carry: Carry, batch: Batch, rates: Rates) -> Carry:
         def loss(weights: Tensor) -> tuple[Tensor, tuple[Tensor, dict[str, Tensor]]]:
@@ -77,18 +116,25 @@ def make_step(model: Classifier, optimizer: Optimizer = "adam", precision: Preci
 
         # Unlike `torch.func.grad`, `vjp` under `no_grad` builds no graph of the backward pass.
         total, pull_back, (losses, buffers) = torch.func.vjp(loss, carry.state.weights, has_aux=True)  # type: ignore[misc]
-        gradient = pull_back(torch.ones_like(total))[0] + rates.weight_decay * carry.state.weights
+        gradient, decay = pull_back(torch.ones_like(total))[0], rates.weight_decay * carry.state.weights
+        if any_frozen:
+            gradient, decay = gradient * trainable, decay * trainable
+        gradient, extras = with_extras(gradient, carry.state.weights, carry.extras)
+        if optimizer != "adamw":
+            gradient = gradient + decay
 
         steps, momentum, variance = carry.steps + 1, gradient, carry.variance
-        if optimizer == "adam":
+        if optimizer != "sgd":
             momentum = carry.momentum.lerp(gradient, 1 - _BETA1)
             variance = carry.variance.lerp(gradient.square(), 1 - _BETA2)
             spread = (variance / _bias(_BETA2, steps)).sqrt() + _EPSILON
             change = rates.learning / _bias(_BETA1, steps) * momentum / spread
         else:
             change = rates.learning * gradient
+        if optimizer == "adamw":
+            change = change + rates.learning * decay
         state = ModelState(carry.state.weights - change, buffers)
-        return Carry(state, momentum, variance, steps, carry.loss_sums + losses * batch.mask.sum())
+        return Carry(state, extras, momentum, variance, steps, carry.loss_sums + losses * batch.mask.sum())
 
     return step
 

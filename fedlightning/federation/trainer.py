@@ -4,32 +4,18 @@ from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
-from fedlightning.dataset import Split
 from fedlightning.federation.batches import Batches, Lane
-from fedlightning.federation.local import LocalSettings
 from fedlightning.federation.paths import STEPS_AT_ONCE, Steps
 from fedlightning.federation.placement import Group, group_costs, place
 from fedlightning.federation.replay import Replay
 from fedlightning.federation.shards import ResidentShards
-from fedlightning.federation.step import Carry, Rates, Step
+from fedlightning.federation.step import Carry, Rates, Step, mean_gradient
+from fedlightning.federation.tasks import Task, begin, mark_training
 from fedlightning.models import Batch, Classifier
-from fedlightning.strategies import ModelState, Update
-
-
-class Task(NamedTuple):
-    """A client's work in a round."""
-
-    samples: int
-    settings: LocalSettings
-    seed: int
-
-    @property
-    def steps(self) -> int:
-        return self.settings.steps(self.samples)
+from fedlightning.strategies import Update
 
 
 @dataclass(frozen=True)
@@ -41,18 +27,15 @@ class LocalTrainer:
     data: ResidentShards
 
     @torch.no_grad()
-    def train(
-        self, start: ModelState, groups: Sequence[Group], tasks: Mapping[int, Task], rate: float
-    ) -> dict[int, Update]:
-        """The updates of the groups' clients, each from `start` with a fresh optimiser."""
+    def train(self, groups: Sequence[Group], tasks: Mapping[int, Task], rate: float) -> dict[int, Update]:
         self.model.train()
-        fresh, ended = Carry.start(start.to(self.data.device), len(self.model.loss_names)), dict[Group, Carry]()
+        ended = dict[Group, Carry]()
         runners = self.steps.fast or [self.steps.eager]
         queues = place(group_costs(groups, {client: task.steps for client, task in tasks.items()}), len(runners))
 
         def work(queue: list[Group], runner: Step) -> Iterator[bool]:
             for group in queue:
-                carry = yield from self._train_group(fresh, group, [tasks[client] for client in group], rate, runner)
+                carry = yield from self._train_group(group, [tasks[client] for client in group], rate, runner)
                 ended[group] = carry.like([value.clone() for value in carry.flat()])
 
         self._synchronise()
@@ -63,25 +46,18 @@ class LocalTrainer:
                 if next(job, False):
                     turns.append((job, runner))
         self._synchronise()
-        return {
-            client: update
-            for group, carry in ended.items()
-            for client, update in zip(group, self._updates(carry, [tasks[client] for client in group]), strict=True)
-        }
+        return {u.client: u for group, carry in ended.items() for u in self._updates(carry, group, tasks)}
 
-    def _train_group(
-        self, carry: Carry, group: Group, tasks: list[Task], rate: float, runner: Step
-    ) -> Generator[bool, None, Carry]:
+    def _train_group(self, group: Group, tasks: list[Task], rate: float, runner: Step) -> Generator[bool, None, Carry]:
         """Pauses after every few steps. Nothing here waits for the device once the samples are on it."""
-        samples, stack, device = self.data.get(group, Split.TRAIN), self.steps.path.stack, self.data.device
+        stack, device = self.steps.path.stack, self.data.device
+        samples, carry = begin(self.data, group, tasks, len(self.model.classes)), self._fresh(tasks)
         lanes = [
             Lane(
                 size, local.epoch_size(size), local.batch_size, local.epochs, torch.Generator(device).manual_seed(seed)
             )
-            for size, local, seed in tasks
+            for size, local, seed, *_ in tasks
         ]
-        own = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        own.manual_seed(tasks[0].seed + 1)  # for a model that draws its own random numbers
         size = lanes[0].batch_size
         padded = bool(self.steps.fast) and self.model.ignores_padding and size <= self.steps.width
         width = self.steps.width if padded else size
@@ -89,7 +65,6 @@ class LocalTrainer:
             runner = self.steps.eager
         batches = Batches(samples, lanes, stack, width)
         rates = Rates(*(carry.steps.new_full((), value) for value in (rate, tasks[0].settings.weight_decay)))
-        carry = carry.stacked(stack) if stack > 1 else carry
         at_once = STEPS_AT_ONCE if device.type == "cuda" else max(1, STEPS_AT_ONCE // stack)
 
         for epoch in range(max(lane.epochs for lane in lanes)):
@@ -103,16 +78,27 @@ class LocalTrainer:
                     carry = runner(carry, Batch(*(part[:whole] for part in chunk)), rates)
                     carry = self.steps.eager(carry, Batch(*(part[whole:, :left] for part in chunk)), rates)
                 yield True
+                mark_training(self.data, group)
         return carry
 
-    def _updates(self, carry: Carry, tasks: list[Task]) -> Iterator[Update]:
+    def _fresh(self, tasks: list[Task]) -> Carry:
+        """On the device. Idle lanes of a stack repeat its last client."""
+        stack, losses = self.steps.path.stack, len(self.model.loss_names)
+        alike = not tasks[0].extras and all(task.start is tasks[0].start for task in tasks)
+        lanes = [Carry.start(task.start, losses, task.extras) for task in (tasks[:1] if alike else tasks)]
+        columns = zip(*(lane.flat() for lane in lanes), strict=True)
+        moved = ([value.to(self.data.device, non_blocking=True) for value in column] for column in columns)
+        return lanes[0].like(
+            [torch.stack(own + own[-1:] * (stack - len(own))) if stack > 1 else own[0] for own in moved]
+        )
+
+    def _updates(self, carry: Carry, group: Group, tasks: Mapping[int, Task]) -> Iterator[Update]:
         values = [(value if self.steps.path.stack > 1 else value[None]).cpu() for value in carry.flat()]
-        for task, *own in zip(tasks, *values, strict=False):  # the last stack may have idle lanes
-            lane = carry.like(own)
-            losses = (lane.loss_sums / task.settings.epoch_size(task.samples)).tolist()
-            yield Update(
-                lane.state, task.samples, dict(zip(self.model.loss_names, losses, strict=True)), int(lane.steps)
-            )
+        for client, *own in zip(group, *values, strict=False):  # the last stack may have idle lanes
+            task, lane = tasks[client], carry.like(own)
+            means, steps = (lane.loss_sums / task.settings.epoch_size(task.samples)).tolist(), int(lane.steps)
+            losses = dict(zip(self.model.loss_names, means, strict=True))
+            yield Update(lane.state, task.samples, losses, steps, client, mean_gradient(lane.extras, steps))
 
     def _synchronise(self) -> None:
         if self.data.device.type == "cuda":

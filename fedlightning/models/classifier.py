@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import NamedTuple
 
 import torch
@@ -34,16 +35,35 @@ class Classifier(LightningModule):
 
     loss_names: tuple[str, ...] = ("total", "cross_entropy")
     noise_width = 0
+    class_weights: Tensor | None
 
     def __init__(self, shape: Sequence[int], classes: Sequence[str]) -> None:
         super().__init__()
         self.shape, self.classes = tuple(shape), tuple(classes)
         self.scorer = Scorer(self.classes)
+        self.register_buffer("class_weights", None, persistent=False)
 
     def loss(self, batch: Batch) -> tuple[Tensor, ...]:
         """The means over the unmasked samples that `loss_names` names. Training minimises the first."""
-        error = masked_mean(nn.functional.cross_entropy(self(batch.x), batch.y, reduction="none"), batch.mask)
-        return error, error
+        return self.mean_errors(nn.functional.cross_entropy(self(batch.x), batch.y, reduction="none"), batch)
+
+    def mean_errors(self, errors: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The mean of the unmasked samples' errors: with the class weights, and without."""
+        plain = masked_mean(errors, batch.mask)
+        if self.class_weights is None:
+            return plain, plain
+        return masked_mean(errors * self.class_weights[batch.y], batch.mask), plain
+
+    def weigh_classes(self, counts: Tensor, balance: float) -> None:
+        """By their samples to the power of minus `balance`, so that the weights are 1 on average over the samples."""
+        weights = counts.double().clamp(min=1) ** -balance
+        self.class_weights = (weights * counts.sum() / (weights * counts).sum()).to(self.dtype)
+
+    def takes_class_weights(self) -> bool:
+        """Whether the loss draws on them."""
+        probe, x = deepcopy(self).eval(), torch.zeros(2, *self.shape)
+        probe.class_weights = torch.full([len(self.classes)], math.nan)
+        return bool(probe.loss(Batch(x, torch.arange(2), torch.ones(2), torch.ones(2, self.noise_width)))[0].isnan())
 
     def require_sizes(self, *names: str) -> None:
         for name in names:

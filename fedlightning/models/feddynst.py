@@ -127,8 +127,8 @@ class FedDynST(Classifier):
             z, information = self._mix(static, dynamic), self.graph_layer.information_loss(static, dynamic, batch.mask)
         logits = self.head(z, batch.noise)
         errors = nn.functional.binary_cross_entropy_with_logits(logits, batch.y.to(logits.dtype), reduction="none")
-        cross_entropy = masked_mean(errors, batch.mask)  # equation 20
-        return cross_entropy + self.mu * information, cross_entropy, information  # equation 21
+        weighted, cross_entropy = self.mean_errors(errors, batch)  # equation 20
+        return weighted + self.mu * information, cross_entropy, information  # equation 21
 
     def summarise(self, x: Tensor, y: Tensor) -> Tensor:
         return super().summarise(x, y) if self.graph_layer is None else graphs.count_pairs(x)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fedlightning.errors import require
-from fedlightning.models.classifier import Batch, Classifier, masked_mean, perceptron, with_zero_logit
+from fedlightning.models.classifier import Batch, Classifier, perceptron, with_zero_logit
 
 PACKET_FEATURES = 20  # the context follows them
 _SILENT = -20.0
@@ -45,10 +45,10 @@ class FloodNet(Classifier):
         volume, packets = self._opinions(batch.x)
         target = batch.y.to(volume.dtype) * (1 - 2 * _SMOOTHING) + _SMOOTHING
         alone, together = (
-            masked_mean(nn.functional.binary_cross_entropy_with_logits(logits, target, reduction="none"), batch.mask)
+            self.mean_errors(nn.functional.binary_cross_entropy_with_logits(logits, target, reduction="none"), batch)
             for logits in (volume, torch.logaddexp(volume.detach(), packets))
         )
-        return alone + together, together, alone
+        return alone[0] + together[0], together[1], alone[1]
 
     def _opinions(self, windows: Tensor) -> tuple[Tensor, Tensor]:
         first, strongest = windows[:, 0], self.each_packet(windows).amax(1).relu()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedlightning.errors import require
-from fedlightning.models.classifier import Batch, Classifier, as_squares, drop_out, masked_mean, square_side
+from fedlightning.models.classifier import Batch, Classifier, as_squares, drop_out, square_side
 
 
 class ResidualBlock(nn.Module):
@@ -85,8 +85,6 @@ class RBTNet(Classifier):
             0 weighs samples equally, 1 weighs classes equally.
     """
 
-    class_weights: Tensor
-
     def __init__(
         self,
         shape: Sequence[int],
@@ -133,15 +131,14 @@ class RBTNet(Classifier):
 
     def loss(self, batch: Batch) -> tuple[Tensor, ...]:
         errors = nn.functional.cross_entropy(self(batch.x, batch.noise), batch.y, reduction="none")
-        return masked_mean(errors * self.class_weights[batch.y], batch.mask), masked_mean(errors, batch.mask)
+        return self.mean_errors(errors, batch)
 
     def summarise(self, x: Tensor, y: Tensor) -> Tensor:
         return y.bincount(minlength=len(self.classes)) if self.class_balance else super().summarise(x, y)
 
     def absorb(self, counts: Tensor) -> None:
         if self.class_balance:
-            weights = counts.double().clamp(min=1) ** -self.class_balance
-            self.class_weights.copy_(weights * counts.sum() / (weights * counts).sum())  # 1 on average over samples
+            self.weigh_classes(counts, self.class_balance)
 
 
 def _convolution(inputs: int, outputs: int) -> list[nn.Module]:

@@ -4,19 +4,9 @@ import csv
 import io
 import re
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from fedlightning import display
-from fedlightning.reports.results import Spread
-
-
-class Difference(NamedTuple):
-    """A mean of paired differences, and its 95% interval if there are two pairs or more."""
-
-    mean: float
-    low: float | None
-    high: float | None
-
+from fedlightning.reports.results import Difference, Spread
 
 Cell = str | int | float | Spread | Difference | None
 _CSV_PARTS = {Spread: ("", " deviation"), Difference: ("", " low", " high")}

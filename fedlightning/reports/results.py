@@ -1,5 +1,6 @@
 """A run's or a study's stored metrics, as rows of runs. A lone run is a study of one row and one seed."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -8,6 +9,7 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 import yaml
+from scipy.special import stdtrit
 
 from fedlightning.errors import require
 from fedlightning.runs import RunFolder, read_stored
@@ -24,6 +26,14 @@ class Spread(NamedTuple):
     deviation: float | None
     seeds: int
     runs: int
+
+
+class Difference(NamedTuple):
+    """A mean of paired differences, and its 95% interval if there are two pairs or more."""
+
+    mean: float
+    low: float | None
+    high: float | None
 
 
 @dataclass(frozen=True)
@@ -139,6 +149,16 @@ def at(*keys: str) -> Measure:
     return measure
 
 
+def paired_difference(row: Row, reference: Row, measure: Measure) -> Difference | None:
+    """Over the seeds that both have, with Student's t interval."""
+    ours, theirs = row.by_seed(measure), reference.by_seed(measure)
+    gaps = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
+    if len(gaps) < 2:
+        return Difference(gaps[0], None, None) if gaps else None
+    reach = float(stdtrit(len(gaps) - 1, 0.975)) * stdev(gaps) / math.sqrt(len(gaps))
+    return Difference(fmean(gaps), fmean(gaps) - reach, fmean(gaps) + reach)
+
+
 def read_results(path: Path) -> Results:
     if StudyFolder(path).manifest.is_file():
         return _read_study(StudyFolder(path))
@@ -182,7 +202,7 @@ def _read_study(folder: StudyFolder) -> Results:
 def _joined(parts: list[tuple[Metrics, str | None]]) -> list[Metrics]:
     """Where each client trained alone, a client's score is its own model's, and no round is the row's."""
     own = {alone: metrics["clients"][alone] for metrics, alone in parts if alone in metrics["clients"]}
-    return [metrics | ({"clients": own, "history": []} if own else {}) for metrics, _ in parts]
+    return [metrics | ({"clients": own, "history": [], "alone": alone} if own else {}) for metrics, alone in parts]
 
 
 def _means_over_unseen(rows: list[Row]) -> list[Row]:

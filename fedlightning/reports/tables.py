@@ -1,17 +1,16 @@
 """A report's tables."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from statistics import fmean, mode, stdev
+from statistics import mode
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
 from fedlightning.display import SCORES
-from fedlightning.reports.formats import Cell, Difference, Table
-from fedlightning.reports.results import Measure, Metrics, Results, Row, at, defined_mean
+from fedlightning.reports.formats import Cell, Table
+from fedlightning.reports.joining import NOTE, joining_rows
+from fedlightning.reports.results import Measure, Metrics, Results, Row, at, defined_mean, paired_difference
 
 _COLUMNS_SHOWN = 30  # clients or classes side by side; metrics.json has them all
 _SHARE_OF_ERRORS = 0.5  # that knowing the source file must remove, for a warning
@@ -19,7 +18,11 @@ _SHARE_OF_ERRORS = 0.5  # that knowing the source file must remove, for a warnin
 
 def score_tables(results: Results) -> list[Table]:
     """Ours, each followed by those that a paper printed for it."""
-    ours = [global_table(results), _differences(results), *_clients(results), _classes(results), _rounds(results)]
+    joining = _table(
+        results, "joining", "Did joining beat training alone?", NOTE, joining_rows(results, _COLUMNS_SHOWN)
+    )
+    ours = [global_table(results), joining, _differences(results), *_clients(results), _personal(results)]
+    ours += [_classes(results), _rounds(results)]
     tables = [table for own in ours for table in _with_quotes(own, results)]
     return [table for table in tables if len(table.columns) > 1]
 
@@ -91,16 +94,6 @@ def confusion_tables(results: Results) -> list[Table]:
     return tables
 
 
-def paired_difference(row: Row, reference: Row, measure: Measure) -> Difference | None:
-    """Over the seeds that both have, with Student's t interval."""
-    ours, theirs = row.by_seed(measure), reference.by_seed(measure)
-    gaps = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
-    if len(gaps) < 2:
-        return Difference(gaps[0], None, None) if gaps else None
-    reach = float(stdtrit(len(gaps) - 1, 0.975)) * stdev(gaps) / math.sqrt(len(gaps))
-    return Difference(fmean(gaps), fmean(gaps) - reach, fmean(gaps) + reach)
-
-
 def _differences(results: Results) -> Table:
     measures = {"accuracy": at("test", "accuracy"), "F1": at("test", "f1"), "client accuracy": _client_mean("accuracy")}
     rows: list[dict[str, Cell]] = []
@@ -127,9 +120,22 @@ def _clients(results: Results) -> Iterator[Table]:
             cells = _spreads(row, {name: _client_mean(key) for key, name in SCORES.items()})
             means.append({"": row.label, **cells, "worst client": worst, "its accuracy": accuracies[worst]})
             each.append({"": row.label, **dict(list(accuracies.items())[:_COLUMNS_SHOWN])})
-    note = "The mean over the clients for which a score is defined. A client that trained alone uses its own model."
+    note = "The mean over the clients for which a score is defined. A client that has a model of its own uses it."
     yield _table(results, "clients", "The clients' own test sets", note, means)
     yield _table(results, "by_client", "Accuracy by client", f"Of the first {_COLUMNS_SHOWN} clients at most.", each)
+
+
+def _personal(results: Results) -> Table:
+    rows = []
+    for row in results.rows:
+        names = dict.fromkeys(name for metrics in row.all_runs for name in metrics.get("clients_global", ()))
+        for name in list(names)[:_COLUMNS_SHOWN]:
+            measures = {
+                "own model": at("clients", name, "accuracy"),
+                "global model": at("clients_global", name, "accuracy"),
+            }
+            rows.append({"": row.label, "client": name} | _spreads(row, measures))
+    return _table(results, "personal", "Personalised models", "Accuracy on each client's own test samples.", rows)
 
 
 def _classes(results: Results) -> Table:
@@ -156,6 +162,7 @@ def _rounds(results: Results) -> Table:
         to_target: rounds_to_target,
         "steps": at("steps"),
         "training (s)": at("seconds", "train"),
+        "MB to send": lambda metrics: sum(sum(e.get("bytes", {}).values()) for e in metrics["history"]) / 1e6 or None,
     }
     rows = []
     for row in results.rows:
@@ -166,7 +173,7 @@ def _rounds(results: Results) -> Table:
         "Means over all rounds, on the clients' validation samples pooled. Rounds to the target accuracy count only "
         "the seeds that reach it. A study's runs share the machine, each on one device."
     )
-    decimals = {to_target: 1, "steps": 0, "training (s)": 1}
+    decimals = {to_target: 1, "steps": 0, "training (s)": 1, "MB to send": 1}
     return _table(results, "rounds", "Convergence", note, rows, decimals)
 
 

@@ -1,15 +1,18 @@
 """FedDynST's aggregation, equations 1 to 3."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from fedlightning.strategies.strategy import Aggregate, ModelState, Strategy, Update, weighted_mean
+from fedlightning.strategies.averaging import FedAvg
+from fedlightning.strategies.strategy import Aggregate, ModelState, Update, weighted_mean
 
 
-class DynamicWeights(Strategy):
+@dataclass
+class DynamicWeights(FedAvg):
     """Weigh each client by its agreement with the global model (A) and by how low its loss is (L).
 
     Args:
@@ -18,14 +21,10 @@ class DynamicWeights(Strategy):
         loss: The loss that equation 2 ranks by. The total can be negative, and then ranks the worse client first.
     """
 
-    def __init__(
-        self,
-        compare: Literal["weights", "differences"] = "weights",
-        loss: Literal["cross_entropy", "total"] = "cross_entropy",
-    ) -> None:
-        self.compare, self.loss = compare, loss
+    compare: Literal["weights", "differences"] = "weights"
+    loss: Literal["cross_entropy", "total"] = "cross_entropy"
 
-    def aggregate(self, current: ModelState, previous: ModelState, updates: Sequence[Update]) -> Aggregate:
+    def combine(self, current: ModelState, previous: ModelState, updates: Sequence[Update]) -> Aggregate:
         agreement = torch.stack([self._agreement(update.state, current, previous) for update in updates])
         standing = _standing(torch.tensor([update.losses[self.loss] for update in updates], dtype=torch.float64))
         quality = 0.5 * agreement + 0.5 * standing  # equation 3

@@ -2,12 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 class ModelState(NamedTuple):
@@ -19,6 +19,10 @@ class ModelState(NamedTuple):
     def to(self, device: torch.device | str) -> "ModelState":
         return ModelState(self.weights.to(device), {name: value.to(device) for name, value in self.buffers.items()})
 
+    @property
+    def nbytes(self) -> int:
+        return self.weights.nbytes + sum(value.nbytes for value in self.buffers.values())
+
 
 class Update(NamedTuple):
     """What a client sends after training: its model, sample count, last epoch's mean losses, and optimiser steps."""
@@ -27,6 +31,8 @@ class Update(NamedTuple):
     samples: int
     losses: dict[str, float]
     steps: int = 0
+    client: int = -1
+    gradient: Tensor | None = None  # its mean over the steps, if the strategy corrects it
 
     @property
     def finite(self) -> bool:
@@ -49,7 +55,13 @@ class Aggregate(NamedTuple):
 
 
 class Strategy(ABC):
-    """A way to run the server. It keeps no state of its own: every rank runs a copy, and a resume makes a new one."""
+    """A way to run the server. Every rank runs a copy, so it must draw on nothing but its arguments and attributes.
+
+    A checkpoint holds the attributes that are tensors, arrays, model states, plain values, or lists and dicts of them.
+    """
+
+    def prepare(self, model: nn.Module, clients: int, per_round: int) -> None:  # noqa: B027
+        """Before the run: set up state, or refuse a setting that cannot work."""
 
     def choose(self, clients: Sequence[int], participation: float, rng: np.random.Generator) -> list[int]:
         """⌊participation · clients⌋ clients, at least one, drawn uniformly."""
@@ -64,6 +76,22 @@ class Strategy(ABC):
         """
         return dict.fromkeys(chosen)
 
+    def own_state(self, client: int, shared: ModelState) -> ModelState:
+        """The model that the client starts a round from and is judged by, given the global one."""
+        return shared
+
+    def proximal(self) -> float | None:
+        """μ, if clients add μ/2 · ‖w − w at the round's start‖² to their loss."""
+        return None
+
+    def correction(self, client: int) -> Tensor | None:
+        """What the client adds to each gradient. It must be a vector in every round, or never."""
+        return None
+
+    def message_bytes(self, state: ModelState) -> int:
+        """What would pass each way between the server and a client in a round."""
+        return state.nbytes
+
     @abstractmethod
     def aggregate(self, current: ModelState, previous: ModelState, updates: Sequence[Update]) -> Aggregate:
         """Combine finite updates, given in client order. They started from `current`, which followed `previous`."""
@@ -73,14 +101,24 @@ def weighted_mean(current: ModelState, updates: Sequence[Update], weights: Tenso
     """The mean of the updates' weights and buffers, summed in float64 in client order. Integer buffers are rounded."""
     shares = weights.double() / weights.double().sum()
 
-    def mean(start: Tensor, values: list[Tensor]) -> Tensor:
+    def mean(origin: Tensor, values: list[Tensor]) -> Tensor:
         # Summing changes, not values, leaves whatever no client changed exactly as it is.
-        origin = start.double()
         total = origin.clone()
         for share, value in zip(shares.tolist(), values, strict=True):
             total += share * (value.double() - origin)
-        return (total if start.is_floating_point() else total.round()).to(start.dtype)
+        return total
 
-    buffers = {name: mean(start, [u.state.buffers[name] for u in updates]) for name, start in current.buffers.items()}
-    state = ModelState(mean(current.weights, [update.state.weights for update in updates]), buffers)
-    return Aggregate(state, {"share": shares})
+    return Aggregate(merge(current, [update.state for update in updates], mean), {"share": shares})
+
+
+def merge(
+    current: ModelState, states: Sequence[ModelState], rule: Callable[[Tensor, list[Tensor]], Tensor]
+) -> ModelState:
+    """Apply a rule to the weights and to each buffer. It gets the current value in float64, and the states' values."""
+
+    def merged(start: Tensor, values: list[Tensor]) -> Tensor:
+        found = rule(start.double(), values)
+        return (found if start.is_floating_point() else found.round()).to(start.dtype)
+
+    buffers = {name: merged(start, [s.buffers[name] for s in states]) for name, start in current.buffers.items()}
+    return ModelState(merged(current.weights, [state.weights for state in states]), buffers)

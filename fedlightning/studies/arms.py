@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedlightning.config import Config, resolve_config
+from fedlightning.config import resolve_config
 from fedlightning.config_files import flatten
 from fedlightning.datamodules.clients import Clients
 from fedlightning.dataset import BENIGN, SIMULATED_LABELS
 from fedlightning.errors import UserError
+from fedlightning.settings import Config
 from fedlightning.studies.study import EACH, Settings, Study
 
 _SLUG_LENGTH = 60
@@ -35,9 +36,9 @@ class Arms:
     def rows(self, study: Study) -> list[dict[str, Any]]:
         """The rows as `study.json` stores them. Every arm's settings are checked on the way."""
         rows = []
-        for factor, value in self._settings(study):
+        for factor, value, varied in self._settings(study):
             for method, own in study.methods.items():
-                settings = own | ({factor: value} if factor else {})
+                settings = own | varied
                 name = f"{method} {factor} {value}" if factor else method
                 try:
                     parts = [{"folder": self._add(f"{name} {client or ''}", settings | alone), "alone": client}
@@ -48,15 +49,16 @@ class Arms:
                 rows.append({"method": method, "factor": factor, "value": str(value), "base": at_base, "parts": parts})
         return rows
 
-    def _settings(self, study: Study) -> Iterator[tuple[str, Any]]:
-        for factor, values in (study.vary or {"": [""]}).items():
+    def _settings(self, study: Study) -> Iterator[tuple[str, Any, Settings]]:
+        for factor, values in (study.vary or {"": {"": {}}}).items():
             if values == EACH:
                 counts = self._clients({}).label_counts()
                 attacks = [
                     label for label in counts if label not in (BENIGN, *SIMULATED_LABELS) and counts[label].any()
                 ]
                 values = self._training_clients({}) if factor.endswith("client") else attacks
-            yield from ((factor, value) for value in values)
+            named = values.items() if isinstance(values, dict) else ((value, {factor: value}) for value in values)
+            yield from ((factor, value, settings) for value, settings in named)
 
     def _parts(self, settings: Settings) -> list[tuple[str | None, Settings]]:
         if settings.get("control.alone") != EACH:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from fedlightning.config import Config
-from fedlightning.config_files import check_imports, read_yaml
+from fedlightning.config_files import read_yaml
+from fedlightning.config_imports import check_imports
 from fedlightning.errors import UserError, require
 from fedlightning.reports.results import Quote
+from fedlightning.settings import Config
 
 EACH = "*"
 MAX_SEEDS = 1000
@@ -55,6 +56,9 @@ def read_study(path: Path, allow_import: Sequence[str]) -> Study:
 
     require(isinstance(study.vary, dict), f"{path}: vary must give each setting a list of values.")
     for factor, values in study.vary.items():
+        if isinstance(values, dict) and values:  # named cases, each with its settings
+            study.vary[factor] = {name: _checked(each or {}, allow_import, path) for name, each in values.items()}
+            continue
         each = values == EACH and factor in ("control.unseen_client", "control.unseen_attack")
         listed = isinstance(values, list) and 0 < len(values) == len(set(map(str, values)))
         require(each or listed, f"{path}: vary must give {factor} a list of different values.")

@@ -10,7 +10,7 @@ from typing import Any
 
 from fedlightning import runs
 from fedlightning.commands import FREE_ON_RESUME, announce, fit
-from fedlightning.config import Config, load_config
+from fedlightning.config import load_config, with_defaults
 from fedlightning.config_files import Overrides, as_flags, changed_settings, dump_config, find_config, read_yaml
 from fedlightning.datamodules.clients import Clients
 from fedlightning.errors import UserError, require
@@ -18,6 +18,7 @@ from fedlightning.federation.ranks import choose_devices
 from fedlightning.launchers import outside_launch
 from fedlightning.reports import report
 from fedlightning.reports.results import Results, StudyFolder, read_results
+from fedlightning.settings import Config
 from fedlightning.studies.arms import Arms
 from fedlightning.studies.study import MAX_SEEDS, Settings, read_study
 from fedlightning.studies.workers import run_tasks
@@ -128,7 +129,7 @@ def _check_continues(folder: StudyFolder, resolved: dict[str, Any], digest: str)
     if not folder.manifest.exists():
         runs.require_unused(folder.path, "study", {"base.yaml", "base.partial", "study.partial"})
         return
-    changed = changed_settings(read_yaml(folder.base), resolved)
+    changed = changed_settings(with_defaults(read_yaml(folder.base)), resolved)
     changes = [change for key, change in changed.items() if key not in FREE_ON_RESUME]
     if not changes and runs.read_stored(folder.manifest)["data"] != digest:
         changes = ["the data have changed"]

@@ -3,7 +3,6 @@
 import logging
 import multiprocessing
 import os
-import signal
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Mapping
@@ -12,8 +11,8 @@ from typing import Any
 
 import torch
 
-from fedlightning.errors import UserError
-from fedlightning.federation.ranks import start_method
+from fedlightning.errors import RunFailed, UserError
+from fedlightning.federation.processes import end, follow_parent, start_method
 
 Task = Callable[[], object]
 
@@ -40,8 +39,7 @@ def run_tasks(tasks: Mapping[str, Task], kind: str, devices: int, threads: int) 
             yield name, failure
     finally:
         for worker in [*idle, *(worker for worker, _ in busy.values())]:
-            worker.process.kill()
-            worker.process.join()
+            end(worker.process)
 
 
 class _Worker:
@@ -55,17 +53,17 @@ class _Worker:
 
 def _serve(pipe: Connection, kind: str, device: int, threads: int) -> None:
     torch.set_num_threads(threads)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
+    follow_parent()
     logging.getLogger("fedlightning").setLevel(logging.CRITICAL)
     if kind == "cuda":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[device] if visible else str(device)
-    parent = multiprocessing.parent_process()
-    assert parent
-    while parent.sentinel not in wait([pipe, parent.sentinel]):
+    while True:
         try:
             pipe.recv()()
             failure = None
         except Exception as error:
-            failure = str(error) if isinstance(error, UserError | OSError) else traceback.format_exc().strip()
+            failure = (
+                str(error) if isinstance(error, UserError | OSError | RunFailed) else traceback.format_exc().strip()
+            )
         pipe.send(failure)

@@ -5,6 +5,7 @@ apart by volume, pace and shape alone. `harmless` and `flood` thereby define wha
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -161,8 +162,21 @@ class Draws:
         """Requests and replies. A tap may see one direction alone."""
         protocol, answered = protocol or self.either(TCP, TCP, TCP, UDP), self.either(1, 1, 1, 1, 1, 0)
         sizes = self.spread(2, self.either(100, 1400)), self.spread(2, self.either(300, 1400))
-        more = None, self.chance(0.6), self.either(0, 0, self.rng.uniform(0, 0.4))
-        return Activity(protocol, flows, sources, requests, answered, seconds, self._any_time(), *sizes, *more)
+        opens, failing = self.chance(0.6), self.either(0, 0, self.rng.uniform(0, 0.4))
+        return Activity(
+            protocol,
+            flows,
+            sources,
+            requests,
+            answered,
+            seconds,
+            self._any_time(),
+            sizes[0],
+            sizes[1],
+            None,
+            opens,
+            failing,
+        )
 
     def spread(self, low: float, high: float) -> int:
         """A count, evenly spread over the orders of magnitude."""
@@ -171,7 +185,7 @@ class Draws:
     def chance(self, probability: float) -> bool:
         return bool(self.rng.random() < probability)
 
-    def either(self, *choices):  # type: ignore[no-untyped-def]
+    def either(self, *choices: Any) -> Any:
         return choices[self.rng.integers(len(choices))]
 
     def _datagrams(

@@ -9,8 +9,9 @@ from fedlightning.federation.placement import group
 from fedlightning.federation.ranks import single_rank
 from fedlightning.federation.shards import ResidentShards
 from fedlightning.federation.step import read_state
-from fedlightning.federation.trainer import LocalTrainer, Task
-from fedlightning.models import CNNGRU, LSTM, MLP, RNN, FedDDoS, FedDynST, LucidCNN, RBTNet
+from fedlightning.federation.tasks import Task
+from fedlightning.federation.trainer import LocalTrainer
+from fedlightning.models import CNNGRU, LSTM, MLP, RNN, FedDDoS, FedDynST, FloodNet, LucidCNN, RBTNet
 
 EAGER = Path()
 MODELS = {
@@ -18,6 +19,7 @@ MODELS = {
     "RBTNet": lambda: RBTNet((10,), "abc", blocks=1, hidden=8, width=12),
     "LucidCNN": lambda: LucidCNN((10, 6), WINDOW_CLASSES),
     "FedDDoS": lambda: FedDDoS((10, 6), WINDOW_CLASSES),
+    "FloodNet": lambda: FloodNet((3, 24), WINDOW_CLASSES, hidden=8, filters=4),
     "MLP": lambda: MLP((10,), "abc"),
     "RNN": lambda: RNN((4,), "abc", hidden=8),
     "LSTM": lambda: LSTM((4,), "abc", hidden=8),
@@ -43,12 +45,13 @@ def steps_for(model, settings, path=EAGER):
     return steps
 
 
-def train(model, steps, clients, settings):
+def train(model, steps, clients, settings, extras=lambda client: {}):
     """The updates of clients that each hold (x, y). `settings` are one for all, or a list."""
     each = settings if isinstance(settings, list) else [settings] * len(clients)
-    shards = [SimpleNamespace(size=lambda _, c=c: len(c[1]), tensors=lambda _, c=c: c) for c in clients]
-    tasks = {client: Task(len(y), each[client], seed=client) for client, (_, y) in enumerate(clients)}
+    shards = [SimpleNamespace(name="made up", size=lambda _, c=c: len(c[1]), tensors=lambda _, c=c: c) for c in clients]
+    start = read_state(model).to("cpu")
+    tasks = {client: Task(len(y), each[client], client, start, extras(client)) for client, (_, y) in enumerate(clients)}
     groups = group({client: task.steps for client, task in tasks.items()}, steps.path.stack)
     trainer = LocalTrainer(model, steps, ResidentShards(shards, model.device))
-    updates = trainer.train(read_state(model), groups, tasks, 0.005)
+    updates = trainer.train(groups, tasks, 0.005)
     return [updates[client] for client in tasks]

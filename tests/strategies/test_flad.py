@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fedlightning
-from fedlightning.federation.local import LocalTrainer
+from fedlightning.federation.trainer import LocalTrainer
 from fedlightning.strategies import FLAD, Workload
 from tests.samples import write_window_folders
 from tests.test_commands import CONFIGS, assert_same_result
@@ -37,8 +37,9 @@ def test_a_client_without_attacks_is_judged_by_its_accuracy():
 
 
 def test_an_idle_client_counts_as_the_global_model(small, tmp_path, monkeypatch):
-    def add_one(self, start, samples, *rest):
-        return train(self, start, samples, *rest)._replace(state=start._replace(weights=start.weights + 1))
+    def add_one(self, groups, tasks, rate):
+        moved = {client: task.start._replace(weights=task.start.weights + 1) for client, task in tasks.items()}
+        return {client: own._replace(state=moved[client]) for client, own in train(self, groups, tasks, rate).items()}
 
     train = LocalTrainer.train
     monkeypatch.setattr(LocalTrainer, "train", add_one)

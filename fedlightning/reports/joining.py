@@ -1,0 +1,50 @@
+"""Whether joining the federation beat training alone, for each client."""
+
+from fedlightning.reports.formats import Cell
+from fedlightning.reports.results import Difference, Measure, Metrics, Results, Row, at, paired_difference
+
+NOTE = (
+    "Balanced accuracy with the federation, minus that of the client's model trained alone, with 95% intervals over "
+    "the seeds. Its own test samples are of the kinds it already sees; the global test set also has the others' "
+    "attacks, and is scored by the global model."
+)
+
+
+def joining_rows(results: Results, most_clients: int) -> list[dict[str, Cell]]:
+    """A row for each client and federated method, in studies that have a method with `control.alone: "*"`."""
+    rows: list[dict[str, Cell]] = []
+    for group in results.groups.values():
+        for alone in [row for row in group if any("alone" in metrics for metrics in row.all_runs)][:1]:
+            for client in list(dict.fromkeys(metrics["alone"] for metrics in alone.all_runs))[:most_clients]:
+                own = at("clients", client, "balanced_accuracy")
+                for row in filter(_federated, group):
+                    at_home = paired_difference(row, alone, own)
+                    abroad = paired_difference(row, alone, _on_global_test(client))
+                    rows.append(
+                        {"": client, "joining with": row.label, "alone": alone.spread(own), "own test": at_home}
+                        | {
+                            "better there?": _verdict(at_home),
+                            "global test": abroad,
+                            "better overall?": _verdict(abroad),
+                        }
+                    )
+    return rows
+
+
+def _federated(row: Row) -> bool:
+    def training_clients(metrics: Metrics) -> set[str]:
+        return {name for entry in metrics["history"] for name in entry["clients"]}
+
+    return any(len(training_clients(metrics)) > 1 for metrics in row.all_runs)
+
+
+def _on_global_test(client: str) -> Measure:
+    return lambda metrics: metrics["test"]["balanced_accuracy"] if metrics.get("alone", client) == client else None
+
+
+def _verdict(gap: Difference | None) -> str | None:
+    if gap is None:
+        return None
+    if gap.low is None or gap.high is None:
+        return "needs two seeds"
+    return "yes" if gap.low > 0 else "no" if gap.high < 0 else "no clear difference"

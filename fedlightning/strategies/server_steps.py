@@ -1,0 +1,113 @@
+"""Optimisers on the server, which take the clients' combined change as a gradient."""
+
+import math
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from fedlightning.strategies.averaging import FedAvg
+
+
+@dataclass
+class FedAvgM(FedAvg):
+    """FedAvg with momentum on the server (Hsu et al. 2019).
+
+    Args:
+        server_learning_rate: The share of the momentum that the weights move by.
+        server_momentum: The share of the momentum that is kept from round to round.
+    """
+
+    server_learning_rate: float = 1.0
+    server_momentum: float = 0.5
+    momentum: Tensor | float = field(default=0.0, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("server_learning_rate")
+        self.require_below(1, "server_momentum")
+
+    def server_step(self, current: Tensor, combined: Tensor) -> Tensor:
+        self.momentum = self.server_momentum * self.momentum + (combined.double() - current)
+        return current + self.server_learning_rate * self.momentum
+
+
+@dataclass
+class FedAdagrad(FedAvg):
+    """Adagrad on the server (Reddi et al. 2021, algorithm 2).
+
+    Args:
+        server_learning_rate: About the most that a weight moves in a round.
+        tau: Is added to the root of the second moment. Changes well below it are not scaled up.
+        beta_1: The decay of the first moment.
+    """
+
+    server_learning_rate: float = 0.1
+    tau: float = 1e-3
+    beta_1: float = 0.0
+    first: Tensor | float = field(default=0.0, init=False, repr=False)
+    second: Tensor | float = field(default=0.0, init=False, repr=False)
+    rounds: int = field(default=0, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("server_learning_rate", "tau")
+        self.require_below(1, "beta_1")
+
+    def server_step(self, current: Tensor, combined: Tensor) -> Tensor:
+        change = combined.double() - current
+        self.first = self.beta_1 * self.first + (1 - self.beta_1) * change
+        self.second, self.rounds = self._second_moment(change.square()), self.rounds + 1
+        return current + self._rate() * self.first / (self.second.sqrt() + self.tau)
+
+    def _second_moment(self, squares: Tensor) -> Tensor:
+        return self.second + squares
+
+    def _rate(self) -> float:
+        return self.server_learning_rate
+
+
+@dataclass
+class _Decaying(FedAdagrad):
+    server_learning_rate: float = 0.03
+    beta_1: float = 0.9
+    beta_2: float = 0.99
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_below(1, "beta_2")
+
+
+@dataclass
+class FedAdam(_Decaying):
+    """Adam on the server (Reddi et al. 2021), with Flower's bias correction.
+
+    Args:
+        server_learning_rate: About the most that a weight moves in a round.
+        tau: Is added to the root of the second moment. Changes well below it are not scaled up.
+        beta_1: The decay of the first moment.
+        beta_2: The decay of the second.
+    """
+
+    server_learning_rate: float = 0.1
+
+    def _second_moment(self, squares: Tensor) -> Tensor:
+        return self.beta_2 * self.second + (1 - self.beta_2) * squares
+
+    def _rate(self) -> float:
+        step = self.rounds + 1  # Flower counts one ahead of Adam
+        return self.server_learning_rate * math.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step)
+
+
+@dataclass
+class FedYogi(_Decaying):
+    """Yogi on the server (Reddi et al. 2021): its second moment moves by the change's size, not by its own.
+
+    Args:
+        server_learning_rate: About the most that a weight moves in the first round.
+        tau: Is added to the root of the second moment. Changes well below it are not scaled up.
+        beta_1: The decay of the first moment.
+        beta_2: The decay of the second.
+    """
+
+    def _second_moment(self, squares: Tensor) -> Tensor:
+        return self.second - (1 - self.beta_2) * squares * (self.second - squares).sign()
