@@ -68,7 +68,6 @@ class FedAdagrad(FedAvg):
 
 @dataclass
 class _Decaying(FedAdagrad):
-    server_learning_rate: float = 0.03
     beta_1: float = 0.9
     beta_2: float = 0.99
 
@@ -87,8 +86,6 @@ class FedAdam(_Decaying):
         beta_1: The decay of the first moment.
         beta_2: The decay of the second.
     """
-
-    server_learning_rate: float = 0.1
 
     def _second_moment(self, squares: Tensor) -> Tensor:
         return self.beta_2 * self.second + (1 - self.beta_2) * squares
