@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
 
@@ -24,6 +25,7 @@ class TensorBoard(Scalars):
     def on_fit_start(self, plan: Plan, progress: Progress) -> None:
         # `purge_step` hides what a killed run logged after its last checkpoint.
         self.writer = SummaryWriter(str(self.folder), purge_step=progress.round + 1 if progress.round else 0)
+        self.first_round = progress.round
         if progress.round == 0:
             for title, matrix in self.matrices.items():
                 self._draw("data", title, matrix, 0)
@@ -37,15 +39,21 @@ class TensorBoard(Scalars):
         self.writer.flush()
 
     def on_fit_end(self, metrics: dict[str, Any]) -> None:
-        super().on_fit_end(metrics)
-        scores = metrics["test"]
-        if scores["samples"] and self.matrices:
+        scores, fresh = metrics["test"], metrics["rounds"] > self.first_round or not self._tested(metrics["rounds"])
+        if fresh:
+            super().on_fit_end(metrics)
+        if fresh and scores["samples"] and self.matrices:
             classes = list(scores["classes"])
             confusion = pd.DataFrame(scores["confusion"], classes, classes).rename_axis(
                 index="true", columns="predicted"
             )
             self._draw("test", "confusion matrix", confusion, metrics["rounds"])
         self.writer.close()
+
+    def _tested(self, round_number: int) -> bool:
+        """Whether the run that is resumed got as far as logging its test."""
+        events, tag = EventAccumulator(str(self.folder)).Reload(), self.tags.of("test", "accuracy")
+        return tag in events.Tags()["scalars"] and any(event.step == round_number for event in events.Scalars(tag))
 
     def _draw(self, group: str, title: str, matrix: pd.DataFrame, round_number: int) -> None:
         picture = heat_map(matrix, f"{title}, simulated data" if self.tags.simulated else title)

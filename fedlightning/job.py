@@ -254,7 +254,8 @@ def _encode(settings: Config, clients: Clients) -> tuple[Encoder, list[ClientSha
     require(
         len(trained) > 1 or settings.control != Control(),  # such a control shows what a client without attacks learns
         f"Every training sample is of the class {clients.classes[trained[0]]!r}, which leaves nothing to learn. "
-        "Give at least one client samples of another.",
+        "Give at least one client samples of another"
+        + ("; or use --config plant, which mixes simulated floods into a sites file." if dataset.windows else "."),
     )
     return encoder, shards
 

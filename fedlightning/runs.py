@@ -64,8 +64,18 @@ def require_unused(folder: Path, kind: str, leftovers: set[str]) -> None:
         require(empty, f"{folder} already exists, and is not a {kind} folder. Give an --out that is new or empty.")
 
 
+def require_no_links(folder: Path) -> None:
+    """Someone else's folder must not lead what is written to it elsewhere."""
+    for pattern in (_LOCK, "checkpoints", "tables", "figures", "runs", "runs/*", "runs/*/*"):
+        for link in filter(Path.is_symlink, folder.glob(pattern)):
+            raise UserError(
+                f"{link} is a link, and nothing is written through one. Put what it points to in its place."
+            )
+
+
 @contextmanager
 def locked(folder: Path, writer: str) -> Iterator[None]:
+    require_no_links(folder)
     try:
         # Processes of a writer that was just killed need a moment to end.
         with FileLock(folder / _LOCK, timeout=5):
@@ -109,7 +119,8 @@ def write_whole(path: Path, content: bytes, durable: bool = True) -> None:
     partial = path.with_suffix(".partial")
     try:
         path.parent.mkdir(exist_ok=True)
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)  # in someone else's folder it could be a link to any file
+        with partial.open("xb") as file:
             file.write(content)
             file.flush()
             if durable:

@@ -11,7 +11,7 @@ from fedlightning.errors import require
 from fedlightning.reports import formats, tables
 from fedlightning.reports.figures import plots
 from fedlightning.reports.results import read_results
-from fedlightning.runs import write_whole
+from fedlightning.runs import require_no_links, write_whole
 
 
 def report(folder: str | Path, target: float | None = None) -> Path:
@@ -23,6 +23,7 @@ def report(folder: str | Path, target: float | None = None) -> Path:
     """
     require(target is None or 0 < target <= 1, f"target is {target}; it must be an accuracy above 0, up to 1.")
     folder, results = Path(folder), read_results(Path(folder))
+    require_no_links(folder)
     results = replace(results, target=target or results.target)
     scores, audit = tables.score_tables(results), tables.audit_tables(results)
     confusions, figures = tables.confusion_tables(results), plots(results)
@@ -45,6 +46,8 @@ def report(folder: str | Path, target: float | None = None) -> Path:
         audit=audit,
         confusions=confusions,
     )
+    for earlier in folder.glob("tables/confusion_[0-9]*.*"):  # a study may have fewer rows now
+        earlier.unlink()
     for name, content in (files | {"report.html": page.encode()}).items():
         write_whole(folder / name, content, durable=False)
     return folder / "report.html"
