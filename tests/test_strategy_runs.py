@@ -11,6 +11,7 @@ from fedlightning.cli import main
 from fedlightning.detection.detector import Detector
 from fedlightning.errors import UserError
 from fedlightning.trained import TrainedRun
+from tests.federation.helpers import CUDA
 from tests.samples import write_table, write_window_folders
 from tests.test_commands import FLAD, SMALL, SMALL_RBTNET, TABLE, assert_same_result, events_of, flags
 
@@ -42,6 +43,15 @@ def test_a_strategy_with_faults_is_bit_equal_across_ranks_and_a_resume(request, 
     resumed.pop("seconds"), whole.pop("seconds")
     assert resumed == whole
     assert_same_result(tmp_path / "whole", tmp_path / "parts")
+
+
+@pytest.mark.parametrize("device", [CUDA])
+@pytest.mark.parametrize("strategy", ["FedProx", "Scaffold", "FedBN"])
+def test_a_strategy_with_faults_learns_on_a_gpu(rows, tmp_path, strategy, device):
+    settings = rows | FAULTS | {"strategy": strategy, "accelerator": device, "local.class_balance": 0.5, "rounds": 10}
+    run = fedlightning.fit(TABLE, settings | {"finetune.epochs": 1}, out=tmp_path, quiet=True)
+    assert run["test"]["accuracy"] > 0.9
+    assert run["clients"].keys() == run["clients_global"].keys()
 
 
 def test_faults_and_bytes_are_logged(windows, tmp_path):

@@ -22,6 +22,7 @@ from fedlightning.datamodules.wrapped import DataModules
 from fedlightning.errors import UserError
 from fedlightning.models import Classifier
 from fedlightning.strategies import FedProx, Scaffold
+from tests.federation.helpers import CUDA
 from tests.test_commands import assert_same_result
 
 ROOT = Path(__file__).parents[2]
@@ -153,6 +154,14 @@ def test_a_plain_module_is_bit_equal_across_ranks_and_a_resume_and_is_left_as_it
     assert torch.equal(model.net[1].weight, before)
     with pytest.raises(UserError, match=r"strategy\.server_learning_rate was 1\.0, and is now 0\.5"):
         fedlightning.fit(None, SMALL, out=tmp_path / "parts", resume=True, **options | {"strategy": Scaffold(0.5)})
+
+
+@pytest.mark.parametrize("device", [CUDA])
+def test_a_plain_module_trains_on_a_gpu(tmp_path, device):
+    settings = SMALL | {"accelerator": device, "finetune.epochs": 1, "local.precision": "bfloat16"}
+    run = fedlightning.fit(None, settings, model=Plain, data=sites(), strategy=Scaffold(), out=tmp_path)
+    assert run["test"]["accuracy"] > 0.9
+    assert run.model.device.type == "cpu"
 
 
 def test_a_config_names_them_all_once_their_packages_are_allowed(tmp_path, capsys):

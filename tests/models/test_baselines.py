@@ -19,6 +19,16 @@ def test_lucids_network_is_a_convolution_over_packets_and_a_maximum():
     torch.testing.assert_close(model(x).softmax(1)[:, 1:], model.output(maps.relu().amax((2, 3))).sigmoid())
 
 
+def test_lucids_gradients_equal_finite_differences():
+    torch.manual_seed(0)
+    model, x = LucidCNN((6, 3), WINDOW_CLASSES, filters=4).double(), torch.randn(3, 6, 3).double().requires_grad_()
+
+    def logits(x, weight):
+        return torch.func.functional_call(model, {"convolution.weight": weight}, x)
+
+    assert torch.autograd.gradcheck(logits, (x, model.convolution.weight))
+
+
 def test_the_lstm_equals_torchs_over_the_rows_of_the_square():
     model, lstm, x = LSTM((9,), "abc", hidden=4), nn.LSTM(3, 4, batch_first=True), torch.randn(2, 9)
     lstm.load_state_dict({f"{name}_l0": value for name, value in model.cell.state_dict().items()})
