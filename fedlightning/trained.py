@@ -53,7 +53,9 @@ class TrainedRun:
         if "input_shape" in facts["encoder"]:
             encoder = AsGiven(tuple(facts["encoder"]["input_shape"]))
         else:
-            encoder = (WindowScaler if facts["windows"] else TableEncoder).from_state(facts["encoder"])
+            encoder = (
+                WindowScaler(**facts["encoder"]) if facts["windows"] else TableEncoder.from_state(facts["encoder"])
+            )
         model = settings.build_model(encoder.shape, facts["classes"])
         if client is not None:
             own = own_models(folder)

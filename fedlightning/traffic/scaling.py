@@ -68,10 +68,6 @@ class WindowScaler:
     def state(self) -> dict[str, Any]:
         return asdict(self)
 
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "WindowScaler":
-        return cls(**state)
-
 
 def _packets(x: np.ndarray, length: np.ndarray, features: tuple[Feature, ...]) -> tuple[np.ndarray, ...]:
     """The places of the real packets, their logged values [features, packets], and which of those they have.

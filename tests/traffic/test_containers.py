@@ -100,7 +100,7 @@ def test_damage_ends_the_file_with_a_warning(write, damage):
         (b"", "is empty"),
         (b"ab", "not a pcap"),
         (b"time,src,dst\n", "not a pcap"),
-        (gzip.compress(b"text"), "not a pcap"),
+        (gzip.compress(b"text", mtime=0), "not a pcap"),
     ],
 )
 def test_other_files_are_refused(data, message):

@@ -27,7 +27,7 @@ def test_real_packets_are_logged_and_standardised_and_padding_stays_zero():
     dataset = replace(make_dataset(["benign"] * 2, x=x, length=[1, 2]), features=features)
     scaler = WindowScaler.fit([dataset[np.array([0])], dataset[np.array([1])]])
     expected = np.array([[[1, -1, 0], [0, 0, 0]], [[-1, 0, 0], [0, 1, 0]]]) * 1.5**0.5
-    np.testing.assert_allclose(WindowScaler.from_state(scaler.state())(dataset), expected, atol=1e-6)
+    np.testing.assert_allclose(WindowScaler(**scaler.state())(dataset), expected, atol=1e-6)
 
 
 def test_fields_of_a_header_that_a_packet_lacks_are_zero_and_not_in_the_moments():
