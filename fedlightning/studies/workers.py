@@ -63,7 +63,11 @@ def _serve(pipe: Connection, kind: str, device: int, threads: int) -> None:
             pipe.recv()()
             failure = None
         except Exception as error:
-            failure = (
-                str(error) if isinstance(error, UserError | OSError | RunFailed) else traceback.format_exc().strip()
-            )
+            failure = str(error) if isinstance(error, UserError | OSError | RunFailed) else _traced(error)
         pipe.send(failure)
+
+
+def _traced(error: Exception) -> str:
+    """The traceback. Its last line says both what went wrong and where."""
+    summary = " ".join("".join(traceback.format_exception_only(error)).splitlines())
+    return "".join(traceback.format_tb(error.__traceback__)) + summary
