@@ -173,6 +173,16 @@ class TableEncoder:
     def categorical(self) -> tuple[str, ...]:
         return tuple(rule.name for rule in self.rules if isinstance(rule, _CategoryRule))
 
+    @property
+    def always_filled(self) -> list[str]:
+        """The columns that the model uses, and has not learnt to find empty."""
+        return [
+            rule.name
+            for rule in self.rules
+            if rule.width
+            and not (rule.flags_missing if isinstance(rule, _NumberRule) else MISSING_CATEGORY in rule.categories)
+        ]
+
     def __call__(self, dataset: Dataset) -> np.ndarray:
         """float32 [rows, width], within ±`BOUND`."""
         positions = {feature.name: position for position, feature in enumerate(dataset.features)}

@@ -11,10 +11,12 @@ from fedlightning.tables.cells import DecimalMark
 from fedlightning.tables.encoding import TableEncoder
 from fedlightning.tables.features import as_features
 from fedlightning.tables.files import read_sheet
-from fedlightning.tables.names import find_columns, name_key
+from fedlightning.tables.names import find_columns, listed, name_key
 from fedlightning.tables.rows import read_columns
 from fedlightning.tables.schema import Schema
 from fedlightning.tables.sheet import column_names
+
+_ENOUGH_ROWS = 10  # for an empty column to be no chance
 
 
 def read_inputs(
@@ -39,6 +41,12 @@ def read_inputs(
     require(rows > 0, f"{path} has a header but no rows. Export or download it again.")
     columns, warnings = read_columns({name: cells[name] for name in found}, sheet, decimal, path)
     numeric, notes = {name_key(name): name not in encoder.categorical for name in encoder.columns}, list(warnings)
+    firsts = [(column.codes[0], len(column.numbers)) for key, column in columns.items() if numeric[key]]
+    if rows > 1 and any(code >= count for code, count in firsts) and not any(0 <= code < n for code, n in firsts):
+        columns, rows = {key: column[np.arange(rows) > 0] for key, column in columns.items()}, rows - 1
+        notes.append(f"{path}: skipped the line below the header, which has words in place of numbers, such as units")
+    empty = [name for name in encoder.always_filled if rows >= _ENOUGH_ROWS and not columns[name_key(name)].distinct]
+    require(not empty, f"{path}: the column {listed(empty)} is empty, and never was in training. Export it again.")
     features, x = as_features({name: columns[name_key(name)] for name in found}, numeric, np.ones(rows, bool), notes)
     same, numbers = Names.repeat(path.name, rows), np.arange(rows)
     split = np.full(rows, Split.TEST, np.int8)

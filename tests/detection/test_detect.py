@@ -225,6 +225,20 @@ def test_mistakes_are_named_and_lose_nothing(detector, plant_run, flood, tmp_pat
         assert words in capsys.readouterr().err
 
 
+def test_a_line_of_units_is_no_row_and_an_emptied_column_is_refused(tmp_path):
+    settings = SMALL | {"model": "MLP", "data.path": write_table(tmp_path / "a.csv"), "data.label": "verdict"}
+    exported = fedlightning.export(
+        fedlightning.fit(TABLE, settings, out=tmp_path / "run", quiet=True).path, tmp_path / "d"
+    )
+    head, *rows = (tmp_path / "a.csv").read_text().splitlines()
+    clean = detect(exported, [tmp_path / "a.csv"])
+    (tmp_path / "a.csv").write_text("\n".join([head, "dB,,,", *rows]))
+    assert detect(exported, [tmp_path / "a.csv"]) == clean != []
+    (tmp_path / "a.csv").write_text("\n".join([head, *(row[row.index(",") :] for row in rows)]))
+    with pytest.raises(UserError, match="'level' is empty"):
+        detect(exported, [tmp_path / "a.csv"])
+
+
 def test_the_engineers_page_works_as_written(tmp_path, monkeypatch, capsys):
     page = (CONFIGS.parent / "docs" / "engineer.md").read_text()
     monkeypatch.chdir(tmp_path)
