@@ -1,5 +1,7 @@
 """FedDynST's graphs over features, and APPNP on them (equations 4 to 13)."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -36,7 +38,8 @@ def static_graph(information: Tensor) -> Tensor:
 
 def static_propagation(graph: Tensor, layers: int, alpha: float) -> Tensor:
     """Equations 10 and 11 as one matrix P, for `windows @ P`: APPNP is linear, so this is APPNP of the identity."""
-    from torch_geometric.nn import APPNP  # a second to import, and only a new run needs it
+    with warnings.catch_warnings(action="ignore"):  # about its use of torch.jit
+        from torch_geometric.nn import APPNP  # a second to import, and only a new run needs it
 
     return APPNP(K=layers, alpha=alpha)(torch.eye(len(graph), dtype=torch.float64), graph.nonzero().T).T
 
