@@ -23,7 +23,8 @@ def program() -> int:
     try:
         return main()
     finally:
-        gc.freeze()
+        if "triton" not in sys.modules:  # its bindings would report what is not collected as leaks
+            gc.freeze()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

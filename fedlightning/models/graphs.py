@@ -1,6 +1,6 @@
 """FedDynST's graphs over features, and APPNP on them (equations 4 to 13)."""
 
-import warnings
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -38,7 +38,8 @@ def static_graph(information: Tensor) -> Tensor:
 
 def static_propagation(graph: Tensor, layers: int, alpha: float) -> Tensor:
     """Equations 10 and 11 as one matrix P, for `windows @ P`: APPNP is linear, so this is APPNP of the identity."""
-    with warnings.catch_warnings(action="ignore"):  # about its use of torch.jit
+    # torch-geometric 2.8 scripts a few classes on import, which torch 2.13 warns of and 2.16 cannot do.
+    with mock.patch.object(torch.jit, "script", lambda unscripted: unscripted, create=True):
         from torch_geometric.nn import APPNP  # a second to import, and only a new run needs it
 
     return APPNP(K=layers, alpha=alpha)(torch.eye(len(graph), dtype=torch.float64), graph.nonzero().T).T

@@ -4,7 +4,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import mutual_info_score
-from torch_geometric.nn import APPNP
 
 from fedlightning.dataset import WINDOW_CLASSES
 from fedlightning.models import Batch, FedDynST, graphs
@@ -91,6 +90,8 @@ def test_dynamic_graphs_are_sparse_differ_between_windows_and_ignore_the_batch()
 
 def test_dense_propagation_equals_torch_geometric():
     model, batch = model_and_batch()
+    from torch_geometric.nn import APPNP  # once the model has made it importable
+
     found = graphs.dynamic_graph(batch.x, model.graph_layer.theta, model.graph_layer.identity, False)
     for window, graph, ours in zip(batch.x, found, graphs.propagate(batch.x, found, 3, 0.3), strict=True):
         torch.testing.assert_close(ours.T, APPNP(K=3, alpha=0.3)(window.T, graph.nonzero().T))
