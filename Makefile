@@ -28,6 +28,7 @@ benchmark: $(INSTALLED) .venv-peers/installed
 	$(BIN)/python -m benchmarks.rounds --peer-python .venv-peers/bin/python
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.captures
+	$(BIN)/python -m benchmarks.commands
 
 benchmark-gpu: $(INSTALLED) .venv-peers/installed
 	$(BIN)/python -m pytest -n 8 -m cuda
