@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks.captures import in_fresh_process, polling, write_capture
+from benchmarks.captures import polling, write_capture
 from benchmarks.timing import time_processes
 from fedlightning.display import table
 
 SIZES = [
-    (2_000, 5_000),
+    (50_000, 5_000),
     (2_000, 5_000),
     (50_000, 500_000),
     (500_000, 5_000_000),
@@ -47,11 +47,11 @@ def write_inputs(rows: int, packets: int, folder: Path) -> None:
 
 
 def measure(rows: int, packets: int, folder: Path) -> list[str]:
-    in_fresh_process(write_inputs, rows, packets, folder)  # a child's peak memory starts from its parent's
+    write_inputs(rows, packets, folder)
     commands = [["-m", "fedlightning", *line.format(folder).split()] for line in COMMANDS.values()]
     commands.append(["-c", PYTHON, *TABLE.format(folder).split(), "--out", str(folder / "python")])
     timings = (time_processes([[sys.executable, *command]]) for command in commands)
-    return [f"{seconds:.2f} s, {peak_mib:,.0f} MiB" for seconds, peak_mib in timings]
+    return [f"{seconds:.2f}" for seconds, _ in timings]
 
 
 def main() -> None:

@@ -83,9 +83,16 @@ def _prepare(arguments: argparse.Namespace, flags: list[str]) -> str:
 
 
 def _test(arguments: argparse.Namespace, flags: list[str]) -> str:
-    from fedlightning.commands import test
+    from fedlightning.detection.detector import MANIFEST
 
-    metrics = test(arguments.run, flags, allow_import=arguments.allow_import)
+    if Path(arguments.run, MANIFEST).is_file():  # spares the import of torch
+        from fedlightning.detection.drill import drill_detector
+
+        metrics = drill_detector(arguments.run, flags)
+    else:
+        from fedlightning.commands import test
+
+        metrics = test(arguments.run, flags, allow_import=arguments.allow_import)
     if arguments.json:
         return json.dumps(metrics, indent=2)
     parts = [display.scores_table(metrics)] if "test" in metrics else []

@@ -15,13 +15,13 @@ from fedlightning import runs
 from fedlightning.callbacks import Callback
 from fedlightning.checkpoint import load_checkpoint
 from fedlightning.config import load_config, with_defaults
-from fedlightning.config_files import Overrides, as_flags, changed_settings, dump_config, flatten, read_yaml
+from fedlightning.config_files import Overrides, changed_settings, dump_config, flatten, read_yaml
 from fedlightning.datamodules.clients import Clients, digest_of
 from fedlightning.datamodules.sources import SitesFile, Table
 from fedlightning.datamodules.splits import sample_hashes
 from fedlightning.dataset import Dataset
-from fedlightning.detection.detector import MANIFEST, Detector
-from fedlightning.detection.drill import drill
+from fedlightning.detection.detector import MANIFEST
+from fedlightning.detection.drill import drill, drill_detector
 from fedlightning.errors import RunFailed, require
 from fedlightning.federation.evaluation import final_scores
 from fedlightning.federation.ranks import choose_devices, pinned_threads, single_rank
@@ -150,7 +150,7 @@ def test(run: str | Path, overrides: Overrides = (), *, allow_import: Sequence[s
         allow_import: Packages whose classes the run's config may name.
     """
     if Path(run, MANIFEST).is_file():
-        return _test_detector(Detector.open(run), overrides)
+        return drill_detector(run, overrides)
     trained = TrainedRun.open(run, overrides, allow_import)
     folder, settings, resolved, facts, encoder, model = vars(trained).values()
     changes = changed_settings(read_yaml(folder.config), resolved)
@@ -190,14 +190,6 @@ def test(run: str | Path, overrides: Overrides = (), *, allow_import: Sequence[s
         if isinstance(source, SitesFile):
             scores["drill"] = drill(trained.detector(), source.captures())
     return {"format": runs.FORMAT, "simulated": dataset.simulated, "best_round": facts["round"], **scores}
-
-
-def _test_detector(detector: Detector, overrides: Overrides) -> dict[str, Any]:
-    flags = as_flags(overrides)
-    alone = len(flags) == 1 and flags[0].startswith("--data.path=")
-    require(alone, "A detector is tested on a labelled drill. Give --data.path a sites file, and no other setting.")
-    captures = SitesFile(flags[0].partition("=")[2]).captures()
-    return {"format": runs.FORMAT, "simulated": detector.manifest.simulated, "drill": drill(detector, captures)}
 
 
 def _deal(settings: Config, dataset: Dataset) -> Clients:

@@ -2,17 +2,22 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fedlightning.config_files import Overrides, as_flags
 from fedlightning.detection.detector import Detector
 from fedlightning.detection.incidents import QUIET_NS, Incident, Incidents
 from fedlightning.detection.inputs import batches_of
 from fedlightning.detection.scoring import Watched, WindowScorer
+from fedlightning.errors import require
+from fedlightning.runs import FORMAT
 from fedlightning.traffic.extract import Capture
 from fedlightning.traffic.packets import SECOND_NS, iso_time
 from fedlightning.traffic.reader import CaptureReader
+from fedlightning.traffic.sites_file import read_sites_file
 from fedlightning.traffic.windows import BENIGN_CODE
 
 Read = Callable[[Capture, CaptureReader], Iterator[np.ndarray]]
@@ -25,6 +30,16 @@ class _Attack:
     code: int
     start_ns: int
     end_ns: int
+
+
+def drill_detector(folder: str | Path, overrides: Overrides) -> dict[str, Any]:
+    """`test` of a detector's folder."""
+    detector, flags = Detector.open(folder), as_flags(overrides)
+    alone = len(flags) == 1 and flags[0].startswith("--data.path=")
+    require(alone, "A detector is tested on a labelled drill. Give --data.path a sites file, and no other setting.")
+    entries = read_sites_file(Path(flags[0].partition("=")[2]).expanduser())
+    found = drill(detector, [capture for entry in entries for capture in entry.captures])
+    return {"format": FORMAT, "simulated": detector.manifest.simulated, "drill": found}
 
 
 def drill(detector: Detector, captures: Sequence[Capture], read: Read = batches_of) -> dict[str, Any]:

@@ -1,8 +1,11 @@
 """The processes of a run on one machine. None outlives the one that started it, and a failed rank ends them all."""
 
+import copyreg
+import io
 import logging
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -11,7 +14,6 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, Literal
 
 import numpy as np
@@ -66,7 +68,9 @@ def supervise(function: Callable[[int], None], ranks: int, threads: int, timeout
     try:
         for rank in range(ranks):
             shared, (ours, theirs) = context.RawValue(pulse.Pulse), context.Pipe(duplex=False)
-            process = context.Process(target=_run_rank, args=(function, rank, shared, theirs, log.getEffectiveLevel()))
+            process = context.Process(
+                target=_run_rank, args=(_ByValue(function), rank, shared, theirs, log.getEffectiveLevel())
+            )
             process.start()
             theirs.close()
             running[rank] = process, ours, pulse.Watch(shared, process.pid, timeout_seconds)
@@ -111,10 +115,24 @@ def _run_rank(function: Callable[[int], None], rank: int, shared: pulse.Pulse, p
         pipe.send(RunFailed(f"{traceback.format_exc()}Rank {rank} failed {shared}."))
 
 
+class _ByValue:
+    """Gives a spawned process a copy. torch would share its tensors' memory, and all ranks would train one model."""
+
+    def __init__(self, function: Callable[[int], None]) -> None:
+        self.function = function
+
+    def __call__(self, rank: int) -> None:
+        self.function(rank)
+
+    def __reduce__(self) -> Any:
+        content = io.BytesIO()
+        pickler = pickle.Pickler(content, protocol=5)
+        pickler.dispatch_table = copyreg.dispatch_table | {np.memmap: _by_file}
+        pickler.dump(self.function)
+        return pickle.loads, (content.getvalue(),)
+
+
 def _by_file(array: np.memmap) -> Any:
     """A spawned rank maps the cache's files again, in place of receiving a copy of them."""
     whole = array.filename is not None and not isinstance(array.base, np.ndarray)
     return (np.load, (array.filename, "r")) if whole else np.asarray(array).__reduce__()
-
-
-ForkingPickler.register(np.memmap, _by_file)

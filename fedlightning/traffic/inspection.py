@@ -174,16 +174,19 @@ class _Busiest:
     """Counts packets by some of their fields. Beyond `TOP_TRACKED` values the rarest are forgotten, to bound memory."""
 
     def __init__(self, fields: tuple[str, ...]) -> None:
-        self._fields = fields
+        self._fields, self._keys = fields, np.empty(0, np.uint64)
         self._examples, self._counts = np.empty(0, PACKET), np.empty(0, np.int64)
 
     def add(self, packets: np.ndarray) -> None:
-        examples = np.concatenate([self._examples, packets])
-        keys = reduce(mix, (examples[name] for name in self._fields), np.zeros(len(examples), np.uint64))
-        _, first, which = np.unique(keys, return_index=True, return_inverse=True)
+        own = reduce(mix, (packets[name] for name in self._fields), np.zeros(len(packets), np.uint64))
+        keys, which = np.unique(np.concatenate([self._keys, own]), return_inverse=True)
         counts = np.bincount(which, np.concatenate([self._counts, np.ones(len(packets))])).astype(np.int64)
-        busiest = np.argsort(-counts, kind="stable")[:TOP_TRACKED]
-        self._examples, self._counts = examples.take(first[busiest]), counts[busiest]
+        busiest, example = np.argsort(-counts, kind="stable")[:TOP_TRACKED], np.empty(len(keys), np.int64)
+        example[which] = np.arange(len(which))
+        places, known = example[busiest], len(self._keys)
+        examples = packets.take(np.maximum(places - known, 0))
+        examples[places < known] = self._examples.take(places[places < known])
+        self._keys, self._examples, self._counts = keys[busiest], examples, counts[busiest]
 
     def top(self) -> Iterator[tuple[np.void, int]]:
         """A packet of each of the busiest values, with its count."""

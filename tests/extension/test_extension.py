@@ -156,6 +156,14 @@ def test_a_plain_module_is_bit_equal_across_ranks_and_a_resume_and_is_left_as_it
         fedlightning.fit(None, SMALL, out=tmp_path / "parts", resume=True, **options | {"strategy": Scaffold(0.5)})
 
 
+@pytest.mark.slow
+def test_spawned_ranks_share_no_weights(tmp_path):
+    options = {"model": Plain, "data": sites(), "quiet": True}
+    for devices in (1, 3):  # with two threads, ranks are not forked
+        fedlightning.fit(None, SMALL | {"threads": 2, "devices": devices}, out=tmp_path / str(devices), **options)
+    assert_same_result(tmp_path / "1", tmp_path / "3")
+
+
 @pytest.mark.parametrize("device", [CUDA])
 def test_a_plain_module_trains_on_a_gpu(tmp_path, device):
     settings = SMALL | {"accelerator": device, "finetune.epochs": 1, "local.precision": "bfloat16"}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fedlightning.cache import cache_root
 from fedlightning.dataset import WINDOW_CLASSES
-from fedlightning.federation import paths
+from fedlightning.federation import compiler, paths
 from fedlightning.federation.batches import Batches
 from fedlightning.federation.local import LocalSettings
 from fedlightning.federation.paths import Path, build_steps
@@ -46,6 +46,13 @@ def test_stacked(name, device):
 def test_stacked_clients_of_any_sizes_and_epochs(clients, drop_last):
     each = [replace(SETTINGS, epochs=epochs, drop_last=drop_last) for _, epochs in clients]
     assert_equals_eager("MLP", Path(stack=4), sizes=[size for size, _ in clients], settings=each)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "stack"), [("FedDynST", 1), ("LucidCNN", 3)])
+def test_the_gpus_way_to_compile_on_a_cpu(name, stack, monkeypatch):
+    monkeypatch.setattr(compiler, "_for_cpu", compiler._for_gpu)
+    assert_equals_eager(name, Path(stack, compiled=True))
 
 
 @pytest.mark.slow
