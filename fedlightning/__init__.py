@@ -1,6 +1,5 @@
 """Federated intrusion detection for industrial networks. Importing this package imports nothing heavy."""
 
-import gc
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -18,9 +17,4 @@ __all__ = ["calibrate", "detect", "export", "fit", "inspect", "prepare", "report
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    before = gc.get_threshold()
-    gc.set_threshold(0)  # torch's millions of objects would be searched for garbage again and again
-    try:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    finally:
-        gc.set_threshold(*before)
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
