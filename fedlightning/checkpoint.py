@@ -1,6 +1,7 @@
 """The format of a checkpoint."""
 
 import io
+import json
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -53,4 +54,5 @@ def pack_progress(progress: Progress) -> dict[str, Any]:
 
 def unpack_progress(packed: dict[str, Any]) -> Progress:
     states: dict[str, Any] = {name: ModelState(**packed[name]) for name in _STATES}
-    return Progress(**packed | states)
+    history = [json.loads(entry) if isinstance(entry, str) else entry for entry in packed["history"]]
+    return Progress(**packed | states | {"history": history})
