@@ -53,6 +53,6 @@ def pack_progress(progress: Progress) -> dict[str, Any]:
 
 
 def unpack_progress(packed: dict[str, Any]) -> Progress:
-    states: dict[str, Any] = {name: ModelState(**packed[name]) for name in _STATES}
-    history = [json.loads(entry) if isinstance(entry, str) else entry for entry in packed["history"]]
-    return Progress(**packed | states | {"history": history})
+    unpacked: dict[str, Any] = {name: ModelState(**packed[name]) for name in _STATES}
+    unpacked["history"] = [json.loads(entry) if isinstance(entry, str) else entry for entry in packed["history"]]
+    return Progress(**packed | unpacked)
