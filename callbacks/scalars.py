@@ -1,7 +1,7 @@
 """A run's curves: a value for each tag and round."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,7 @@ class Scalars(Callback, ABC):
         self._write_groups(self._groups(report), progress.round)
 
     def on_fit_end(self, metrics: dict[str, Any]) -> None:
-        self._write_groups(iter([("test", metrics["test"], "")]), metrics["rounds"])
+        self._write_groups([("test", metrics["test"], "")], metrics["rounds"])
 
     def _groups(self, report: RoundReport) -> Iterator[Group]:
         yield "validation", report.validation.pooled, ""
@@ -51,7 +51,7 @@ class Scalars(Callback, ABC):
                 yield "client_loss", report.updates[client].losses, f"/{client}"
                 yield "client_weight", {name: values[client] for name, values in report.figures.items()}, f"/{client}"
 
-    def _write_groups(self, groups: Iterator[Group], round_number: int) -> None:
+    def _write_groups(self, groups: Iterable[Group], round_number: int) -> None:
         values = {
             self.tags.of(group, name + end): value
             for group, named, end in groups

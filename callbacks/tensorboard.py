@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
 
@@ -52,6 +51,8 @@ class TensorBoard(Scalars):
 
     def _tested(self, round_number: int) -> bool:
         """Whether the run that is resumed got as far as logging its test."""
+        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # few runs need it
+
         events, tag = EventAccumulator(str(self.folder)).Reload(), self.tags.of("test", "accuracy")
         return tag in events.Tags()["scalars"] and any(event.step == round_number for event in events.Scalars(tag))
 

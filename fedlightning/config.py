@@ -24,7 +24,7 @@ from fedlightning.config_files import (
     flatten,
     read_yaml,
 )
-from fedlightning.config_imports import check_imports
+from fedlightning.config_imports import FILE_FLAG, check_imports
 from fedlightning.datamodules import partitioners, sources, wrapped
 from fedlightning.errors import UserError, require
 from fedlightning.given import as_factory, described, takes_sizes
@@ -39,7 +39,6 @@ _GROUPS: dict[str, Any] = {each.name: each.type for each in fields(Config) if is
 _LOWER_CASE = {
     each.name for group in (Config, *_GROUPS.values()) for each in fields(group) if "Literal" in str(each.type)
 }
-_FILE_FLAG = "stored"
 
 
 def load_config(
@@ -74,10 +73,10 @@ def resolve_config(
             stored.pop(component, None)  # its settings would not suit another
     sized = _takes_sizes(classes.get("model") or stored.get("model"))
     parser = _parser(set(given), sized)
-    parser.add_argument(f"--{_FILE_FLAG}", action="config")
+    parser.add_argument(f"--{FILE_FLAG}", action="config")
     try:
-        values = parser.parse_args([f"--{_FILE_FLAG}", yaml.safe_dump(stored), *as_flags(classes), *flags])
-        values.pop(_FILE_FLAG)
+        values = parser.parse_args([f"--{FILE_FLAG}", yaml.safe_dump(stored), *as_flags(classes), *flags])
+        values.pop(FILE_FLAG)
         plain = values.clone().as_dict() | {key: described(value) for key, value in given.items()}
         resolved = yaml.safe_load(dump_config(plain))  # as a stored config reads back
         _require_values(Config, {k: v for k, v in resolved.items() if k not in given}, f"In {path} or a flag, ")

@@ -11,6 +11,7 @@ import yaml
 from fedlightning.config_files import COMPONENTS
 from fedlightning.errors import require
 
+FILE_FLAG = "stored"  # hands the parser a file's values; as a key of that file, it would load another unchecked
 # No class of ours belongs under these keys, and others, such as loggers, may write anywhere or connect.
 _FOREIGN = re.compile(r"(callbacks|loggers|data\.datamodules)(\..*)?")
 
@@ -27,11 +28,11 @@ def check_imports(value: Any, allow_import: Sequence[str], path: str | Path, key
         words = re.findall(r"[^.+]+", key)
         setting = ".".join(word for word in words if word not in ("init_args", "class_path"))
         foreign = _FOREIGN.fullmatch(setting)
-        names_class = setting in COMPONENTS or "class_path" in key + value or setting.split(".")[0] == "stored"
+        names_class = setting in COMPONENTS or "class_path" in key + value or setting.split(".")[0] == FILE_FLAG
         own_setting = allow_import and re.search(r"(callbacks|loggers|datamodules)\W.*init_args", key)
         if names_class or (foreign and not own_setting):
             named = re.fullmatch(r"[\w.]+", value)
-            shipped = not foreign and re.fullmatch(r"(fedlightning\.[\w.]*\.)?\w+", value) and setting != "stored"
+            shipped = not foreign and re.fullmatch(r"(fedlightning\.[\w.]*\.)?\w+", value) and setting != FILE_FLAG
             allowed = named and any(value.startswith(f"{package}.") for package in allow_import)
             package = value.partition(".")[0] if named and "." in value else "PACKAGE"
             require(

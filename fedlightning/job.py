@@ -120,10 +120,9 @@ class Job:
             *self.settings.callbacks,
             Checkpoints(run, model, self.facts),  # a round in the checkpoint has reached all of the above
         ]
-        # Last, so that a round on the screen is a round on the disk.
-        return callbacks + [ProgressLines("simulated " if dataset.simulated else "partly simulated " * added)] * (
-            not quiet
-        )
+        if not quiet:  # last, so that a round on the screen is a round on the disk
+            callbacks.append(ProgressLines("simulated " if dataset.simulated else "partly simulated " * added))
+        return callbacks
 
 
 def score_reference(settings: Config, clients: Clients, started: float) -> dict[str, Any]:

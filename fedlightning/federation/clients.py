@@ -61,7 +61,8 @@ class ClientWork:
             local = self.local.under(work, self.data.sizes[Split.TRAIN][client])
             if epochs := self.faults.epochs(local.epochs, self.seed, number, client):
                 if epochs < local.epochs:
-                    local, stragglers = replace(local, epochs=epochs), [*stragglers, client]
+                    local = replace(local, epochs=epochs)
+                    stragglers.append(client)
                 flips = client in self.plan.bad and self.faults.behaviour == "flip_labels"
                 tasks[client] = self._task(client, local, number, current)._replace(flips_labels=flips)
 

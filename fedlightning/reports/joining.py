@@ -14,21 +14,26 @@ def joining_rows(results: Results, most_clients: int) -> list[dict[str, Cell]]:
     """A row for each client and federated method, in studies that have a method with `control.alone: "*"`."""
     rows: list[dict[str, Cell]] = []
     for group in results.groups.values():
-        for alone in [row for row in group if any("alone" in metrics for metrics in row.all_runs)][:1]:
-            for client in list(dict.fromkeys(metrics["alone"] for metrics in alone.all_runs))[:most_clients]:
-                own = at("clients", client, "balanced_accuracy")
-                for row in filter(_federated, group):
-                    at_home = paired_difference(row, alone, own)
-                    abroad = paired_difference(row, alone, _on_global_test(client))
-                    rows.append(
-                        {"": client, "joining with": row.label, "alone": alone.spread(own), "own test": at_home}
-                        | {
-                            "better there?": _verdict(at_home),
-                            "global test": abroad,
-                            "better overall?": _verdict(abroad),
-                        }
-                    )
+        alone = next((row for row in group if any("alone" in metrics for metrics in row.all_runs)), None)
+        if alone:
+            clients = list(dict.fromkeys(metrics["alone"] for metrics in alone.all_runs))[:most_clients]
+            federated = list(filter(_federated, group))
+            rows += [_compared(client, joined, alone) for client in clients for joined in federated]
     return rows
+
+
+def _compared(client: str, joined: Row, alone: Row) -> dict[str, Cell]:
+    own = at("clients", client, "balanced_accuracy")
+    at_home, abroad = paired_difference(joined, alone, own), paired_difference(joined, alone, _on_global_test(client))
+    return {
+        "": client,
+        "joining with": joined.label,
+        "alone": alone.spread(own),
+        "own test": at_home,
+        "better there?": _verdict(at_home),
+        "global test": abroad,
+        "better overall?": _verdict(abroad),
+    }
 
 
 def _federated(row: Row) -> bool:
