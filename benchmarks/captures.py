@@ -21,8 +21,8 @@ from typing import TypeVar
 import dpkt
 import numpy as np
 
-from fedlightning.traffic.extract import Caps, Capture, WindowSettings, extract
-from fedlightning.traffic.rules import Rule
+from fedlightning.traffic.windows.extract import Caps, Capture, WindowSettings, extract
+from fedlightning.traffic.windows.rules import Rule
 
 PACKET_GAP_US = 50
 CONNECTIONS = 200

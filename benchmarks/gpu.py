@@ -11,7 +11,7 @@ from statistics import median
 import fedlightning
 from benchmarks.timing import rounds_in
 from benchmarks.works import WORKS, Work
-from fedlightning.config import load_config
+from fedlightning.config.reading import load_config
 from fedlightning.display import table
 
 GPUS = (2, 4, 8)

@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 from benchmarks.timing import fit_command, metrics_in, time_processes
 from benchmarks.works import WORKS, Work
-from fedlightning.cache import cache_root
 from fedlightning.display import table
+from fedlightning.runs.cache import cache_root
 
 PEERS = {"pfl": "pfl-research", "pfl-ours": "pfl-research, our network", "trainer": "a Trainer for each client"}
 
@@ -37,9 +37,9 @@ def export_work(work: Work, flags: list[str], device: str, path: Path) -> None:
     """Store the samples, draws and model that our run will use, for the peers."""
     import torch
 
-    from fedlightning.config import load_config
+    from fedlightning.config.reading import load_config
     from fedlightning.dataset import Split
-    from fedlightning.job import Job
+    from fedlightning.simulation.job import Job
 
     settings, _ = load_config(work.config, work.flags + flags, ["benchmarks"])
     job = Job.build(settings, settings.deal(settings.data.load(settings.seed)), perf_counter())

@@ -19,9 +19,9 @@ from fedlightning.datamodules.sources import SitesFile
 from fedlightning.dataset import BENIGN
 from fedlightning.detection.drill import drill
 from fedlightning.detection.inputs import batches_of
-from fedlightning.traffic.extract import Capture
-from fedlightning.traffic.reader import CaptureReader
-from fedlightning.trained import TrainedRun
+from fedlightning.runs.trained import TrainedRun
+from fedlightning.traffic.capture.reader import CaptureReader
+from fedlightning.traffic.windows.extract import Capture
 
 SLOW_CAPTURES = "WebDDoS|optionallyACK"  # about one packet a second
 LARGE = 200  # benign windows

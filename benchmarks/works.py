@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedlightning.cache import cached_dataset
 from fedlightning.datamodules.sources import EdgeIIoTset
 from fedlightning.datamodules.sources.cicddos2019 import TABLE_1
 from fedlightning.dataset import Dataset, Feature, Names, Source, Split
+from fedlightning.runs.cache import cached_dataset
 
 ROOT = Path(__file__).parents[1]
 

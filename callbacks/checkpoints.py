@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from fedlightning.checkpoint import pack_progress, save_checkpoint
 from fedlightning.federation.records import Callback, Plan, Progress, RoundReport
 from fedlightning.models import Classifier
-from fedlightning.runs import RunFolder
+from fedlightning.runs.checkpoint import pack_progress, save_checkpoint
+from fedlightning.runs.folder import RunFolder
 
 
 class Checkpoints(Callback):

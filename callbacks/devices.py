@@ -3,7 +3,7 @@
 import json
 
 from fedlightning.federation.records import Callback, Plan, Progress, RoundReport
-from fedlightning.runs import RunFolder, write_whole
+from fedlightning.runs.folder import RunFolder, write_whole
 
 
 class DeviceLog(Callback):

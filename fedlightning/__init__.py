@@ -8,9 +8,9 @@ from typing import Any
 if not (Path(__file__).parent / "datamodules").is_dir():
     __path__.append(str(Path(__file__).parents[1]))
 
-_HOMES = dict.fromkeys(("fit", "prepare", "test"), "commands")
-_HOMES |= {"inspect": "traffic.inspection", "report": "reports", "sweep": "studies.sweep"}
-_HOMES |= {"export": "exporting", "calibrate": "detection.calibration", "detect": "detection.alerts"}
+_HOMES = dict.fromkeys(("fit", "prepare", "test"), "api")
+_HOMES |= {"inspect": "traffic.capture.inspection", "report": "reports", "sweep": "studies.sweep"}
+_HOMES |= {"export": "runs.export", "calibrate": "detection.calibration", "detect": "detection.alerts"}
 __all__ = ["calibrate", "detect", "export", "fit", "inspect", "prepare", "report", "sweep", "test"]
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fedlightning import display
 from fedlightning.errors import RunFailed, UserError, require
-from fedlightning.launchers import leads
+from fedlightning.simulation.launchers import leads
 
 log = logging.getLogger("fedlightning")
 
@@ -57,9 +57,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fit(arguments: argparse.Namespace, flags: list[str]) -> str:
-    from fedlightning.commands import fit
-    from fedlightning.config import load_config
-    from fedlightning.config_files import dump_config
+    from fedlightning.api import fit
+    from fedlightning.config.files import dump_config
+    from fedlightning.config.reading import load_config
 
     config, allow_import = arguments.config, arguments.allow_import
     if arguments.print_config:
@@ -71,7 +71,7 @@ def _fit(arguments: argparse.Namespace, flags: list[str]) -> str:
 
 
 def _prepare(arguments: argparse.Namespace, flags: list[str]) -> str:
-    from fedlightning.commands import prepare
+    from fedlightning.api import prepare
 
     clients = prepare(arguments.config, flags, allow_import=arguments.allow_import)
     corner = "simulated" if clients.dataset.simulated else "client"
@@ -90,7 +90,7 @@ def _test(arguments: argparse.Namespace, flags: list[str]) -> str:
 
         metrics = drill_detector(arguments.run, flags)
     else:
-        from fedlightning.commands import test
+        from fedlightning.api import test
 
         metrics = test(arguments.run, flags, allow_import=arguments.allow_import)
     if arguments.json:
@@ -100,7 +100,7 @@ def _test(arguments: argparse.Namespace, flags: list[str]) -> str:
 
 
 def _export(arguments: argparse.Namespace, flags: list[str]) -> str:
-    from fedlightning.exporting import export
+    from fedlightning.runs.export import export
 
     options = {name: getattr(arguments, name) for name in ("benign", "client", "allow_import")}
     return str(export(arguments.run, arguments.out, **options))
@@ -152,13 +152,13 @@ def _report(arguments: argparse.Namespace, flags: list[str]) -> str:
 
 
 def _configs(arguments: argparse.Namespace, flags: list[str]) -> str:
-    from fedlightning.config_files import copy_configs, shipped_configs
+    from fedlightning.config.files import copy_configs, shipped_configs
 
     return str(copy_configs(arguments.out)) if arguments.out else "\n".join(shipped_configs())
 
 
 def _inspect(arguments: argparse.Namespace, flags: list[str]) -> str:
-    from fedlightning.traffic.inspection import inspect, render_json, render_text
+    from fedlightning.traffic.capture.inspection import inspect, render_json, render_text
 
     summaries = inspect(arguments.captures, arguments.rotated, arguments.packets)
     for summary in summaries:
@@ -240,7 +240,7 @@ class _HelpWithSettings(argparse.Action):
     def __call__(
         self, parser: argparse.ArgumentParser, namespace: object, name: object, flag: str | None = None
     ) -> None:
-        from fedlightning.config import print_settings
+        from fedlightning.config.reading import print_settings
 
         if name:
             print_settings(str(flag), str(name))

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedlightning.audit import audit
 from fedlightning.datamodules.clients import Clients
 from fedlightning.datamodules.splits import SplitSettings
 from fedlightning.dataset import Names, Split
+from fedlightning.simulation.audit import audit
 from tests.samples import make_dataset
 
 SPLIT = np.repeat([Split.TRAIN, Split.VALIDATION, Split.TEST], [200, 100, 100]).astype(np.int8)

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from fedlightning.cache import cached_dataset, cached_folder
+from fedlightning.runs.cache import cached_dataset, cached_folder
 from tests.samples import make_dataset
 
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from fedlightning.cli import main
-from fedlightning.config import load_config
+from fedlightning.config.reading import load_config
 from fedlightning.display import table
 from tests.samples import write_window_folders
 

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from fedlightning.cli import main
-from fedlightning.config import load_config
+from fedlightning.config.reading import load_config
 from tests.datamodules.test_edge_iiotset import write_release
 from tests.detection.traffic import polling, spoofed, write
 from tests.samples import write_table

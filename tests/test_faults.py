@@ -16,8 +16,8 @@ import torch
 import fedlightning
 from fedlightning.cli import main
 from fedlightning.errors import RunFailed, UserError
-from fedlightning.federation import pulse
 from fedlightning.models import MLP
+from fedlightning.simulation import watchdog
 from tests.samples import write_window_folders
 from tests.test_commands import FLAD, SMALL, assert_same_result, events_of, metrics_of, start
 
@@ -87,7 +87,7 @@ def test_a_failing_rank_ends_the_run_and_is_named_with_round_and_client(small, t
 
 def test_a_lone_rank_that_hangs_or_raises_says_where(small, tmp_path, monkeypatch):
     monkeypatch.setenv("FAULT_FILE", str(tmp_path / "fault"))
-    monkeypatch.setattr(pulse, "IDLE_SECONDS", 1)
+    monkeypatch.setattr(watchdog, "IDLE_SECONDS", 1)
     (tmp_path / "fault").write_text("0 sleeps")
     with pytest.raises(RunFailed, match="Rank 0 hangs in round 1, while training the client 'site-"):
         fedlightning.fit(FLAD, small | {"model": f"{__name__}.Faulty"}, out=tmp_path / "a")

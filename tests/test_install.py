@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from fedlightning.cli import main
-from fedlightning.config_files import shipped_configs
+from fedlightning.config.files import shipped_configs
 
 ROOT = Path(__file__).parents[1]
 

@@ -9,7 +9,7 @@ import pytest
 
 import fedlightning
 from fedlightning.errors import UserError
-from fedlightning.launchers import outside_launch
+from fedlightning.simulation.launchers import outside_launch
 from tests.samples import write_window_folders
 from tests.test_commands import FLAD, SMALL, assert_same_result, devices_of, flags
 

@@ -10,7 +10,7 @@ import fedlightning
 from fedlightning.cli import main
 from fedlightning.detection.detector import Detector
 from fedlightning.errors import UserError
-from fedlightning.trained import TrainedRun
+from fedlightning.runs.trained import TrainedRun
 from tests.federation.helpers import CUDA
 from tests.samples import write_table, write_window_folders
 from tests.test_commands import FLAD, SMALL, SMALL_RBTNET, TABLE, assert_same_result, events_of, flags

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from fedlightning.dataset import BENIGN, Dataset, Source
 from fedlightning.errors import UserError
-from fedlightning.traffic.extract import Capture, WindowSettings
-from fedlightning.traffic.rules import IGNORE, Rule
+from fedlightning.traffic.windows.extract import Capture, WindowSettings
+from fedlightning.traffic.windows.rules import IGNORE, Rule
 
 from .folders import files_within
 from .paper_clients import Row, Table, read_clients

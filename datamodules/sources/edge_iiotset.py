@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fedlightning.dataset import BENIGN, Dataset, Source
 from fedlightning.errors import UserError
-from fedlightning.traffic.extract import Capture, WindowSettings
-from fedlightning.traffic.plant import RECORDINGS, plant_folder
+from fedlightning.synthetic.plant import RECORDINGS, plant_folder
+from fedlightning.traffic.windows.extract import Capture, WindowSettings
 
 from .folders import files_within
 from .paper_clients import Row, Table, read_clients

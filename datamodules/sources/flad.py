@@ -6,9 +6,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from fedlightning.cache import cached_dataset
 from fedlightning.dataset import BENIGN, Dataset, Feature, Names, Source, Split
 from fedlightning.errors import UserError
+from fedlightning.runs.cache import cached_dataset
 
 _ENDINGS = {Split.TRAIN: "-train.hdf5", Split.VALIDATION: "-val.hdf5", Split.TEST: "-test.hdf5"}
 _LAYOUT = "a folder per client, each with one *-train.hdf5, one *-val.hdf5 and one *-test.hdf5"

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedlightning.dataset import BENIGN, Dataset, Names
 from fedlightning.errors import UserError
-from fedlightning.traffic.extract import Caps, Capture, WindowSettings, extract
+from fedlightning.traffic.windows.extract import Caps, Capture, WindowSettings, extract
 
 WINDOWS_PER_FLOW = 50
 

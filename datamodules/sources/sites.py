@@ -7,11 +7,11 @@ from pathlib import Path
 
 from fedlightning.dataset import BENIGN, Dataset, Names, Source
 from fedlightning.errors import UserError, require
-from fedlightning.traffic.extract import Caps, Capture, WindowSettings, extract, missed_rules
-from fedlightning.traffic.inspection import inspect, render_text
-from fedlightning.traffic.mixing import mixed_windows
-from fedlightning.traffic.rules import IGNORE
-from fedlightning.traffic.sites_file import EXAMPLE, Entry, read_sites_file
+from fedlightning.synthetic.mixing import mixed_windows
+from fedlightning.traffic.capture.inspection import inspect, render_text
+from fedlightning.traffic.windows.extract import Caps, Capture, WindowSettings, extract, missed_rules
+from fedlightning.traffic.windows.rules import IGNORE
+from fedlightning.traffic.windows.sites_file import EXAMPLE, Entry, read_sites_file
 
 CAPTURES_SHOWN = 3
 MAX_EPISODES = 100_000

@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from fedlightning.cache import cached_dataset
 from fedlightning.dataset import Dataset, Names, Source, Split
 from fedlightning.errors import UserError
+from fedlightning.runs.cache import cached_dataset
 from fedlightning.tables.encoding import TableEncoder
 from fedlightning.tables.features import after_guesses, as_features
 from fedlightning.tables.files import find_files, read_sheet

@@ -15,10 +15,10 @@ from fedlightning.detection.incidents import Alert, Incidents
 from fedlightning.detection.inputs import PIPE, batches_of, find_captures, in_background
 from fedlightning.detection.scoring import Scored, WindowScorer
 from fedlightning.errors import require
-from fedlightning.traffic.extract import Capture
-from fedlightning.traffic.listing import ENDS, as_cell, csv_rows, end_columns
-from fedlightning.traffic.packets import SECOND_NS, Skip, iso_time
-from fedlightning.traffic.reader import CaptureReader
+from fedlightning.traffic.capture.listing import ENDS, as_cell, csv_rows, end_columns
+from fedlightning.traffic.capture.packets import SECOND_NS, Skip, iso_time
+from fedlightning.traffic.capture.reader import CaptureReader
+from fedlightning.traffic.windows.extract import Capture
 
 log = logging.getLogger(__name__)
 

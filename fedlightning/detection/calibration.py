@@ -14,7 +14,7 @@ from fedlightning.detection.incidents import Incidents
 from fedlightning.detection.inputs import batches_of, find_captures
 from fedlightning.detection.scoring import Scored, Watched, WindowScorer
 from fedlightning.errors import require
-from fedlightning.traffic.reader import CaptureReader
+from fedlightning.traffic.capture.reader import CaptureReader
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from fedlightning.errors import UserError, require
-from fedlightning.runs import FORMAT, read_stored, write_whole
+from fedlightning.runs.folder import write_whole
+from fedlightning.runs.formats import DETECTOR_FORMAT, from_stored, read_stored
 
 MANIFEST, NETWORK, CARD = "detector.json", "model.onnx", "README.md"
 LEAST_THRESHOLD = 0.5
@@ -43,7 +44,7 @@ class Manifest:
     calibration: dict[str, Any] | None = None
 
     def write(self, folder: Path) -> None:
-        write_whole(folder / MANIFEST, json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode())
+        write_whole(folder / MANIFEST, json.dumps({"format": DETECTOR_FORMAT, **asdict(self)}, indent=1).encode())
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,11 @@ class Detector:
 
         path = Path(folder, MANIFEST)
         require(path.is_file(), f"{folder} is not a detector: it has no {MANIFEST}. Make one with export.")
-        stored, options = read_stored(path), onnxruntime.SessionOptions()
+        stored, options = read_stored(path, DETECTOR_FORMAT), onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         onnxruntime.disable_telemetry_events()
         try:
-            manifest = Manifest(**{key: value for key, value in stored.items() if key != "format"})
+            manifest = from_stored(Manifest, stored)
             manifest.classes.index(manifest.benign)
             require(0 <= manifest.threshold <= 1, f"{path}: the threshold must lie between 0 and 1.")
             session = onnxruntime.InferenceSession(

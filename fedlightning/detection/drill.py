@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from fedlightning.config_files import Overrides, as_flags
+from fedlightning.config.files import Overrides, as_flags
 from fedlightning.detection.detector import Detector
 from fedlightning.detection.incidents import QUIET_NS, Incident, Incidents
 from fedlightning.detection.inputs import batches_of
 from fedlightning.detection.scoring import Watched, WindowScorer
 from fedlightning.errors import require
-from fedlightning.runs import FORMAT
-from fedlightning.traffic.extract import Capture
-from fedlightning.traffic.packets import SECOND_NS, iso_time
-from fedlightning.traffic.reader import CaptureReader
-from fedlightning.traffic.sites_file import read_sites_file
-from fedlightning.traffic.windows import BENIGN_CODE
+from fedlightning.runs.formats import RUN_FORMAT
+from fedlightning.traffic.capture.packets import SECOND_NS, iso_time
+from fedlightning.traffic.capture.reader import CaptureReader
+from fedlightning.traffic.windows.extract import Capture
+from fedlightning.traffic.windows.flows import BENIGN_CODE
+from fedlightning.traffic.windows.sites_file import read_sites_file
 
 Read = Callable[[Capture, CaptureReader], Iterator[np.ndarray]]
 
@@ -39,7 +39,7 @@ def drill_detector(folder: str | Path, overrides: Overrides) -> dict[str, Any]:
     require(alone, "A detector is tested on a labelled drill. Give --data.path a sites file, and no other setting.")
     entries = read_sites_file(Path(flags[0].partition("=")[2]).expanduser())
     found = drill(detector, [capture for entry in entries for capture in entry.captures])
-    return {"format": FORMAT, "simulated": detector.manifest.simulated, "drill": found}
+    return {"format": RUN_FORMAT, "simulated": detector.manifest.simulated, "drill": found}
 
 
 def drill(detector: Detector, captures: Sequence[Capture], read: Read = batches_of) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedlightning.detection.scoring import Scored
-from fedlightning.traffic.packets import SECOND_NS, address_text, iso_time, protocol_name
+from fedlightning.traffic.capture.packets import SECOND_NS, address_text, iso_time, protocol_name
 
 Alert = dict[str, Any]
 OPENING_WINDOWS, OPENING_PACKETS = 20, 500  # flagged for one host within `QUIET_NS`

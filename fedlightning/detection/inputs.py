@@ -10,8 +10,8 @@ import numpy as np
 from fedlightning.dataset import BENIGN
 from fedlightning.display import printable
 from fedlightning.errors import require
-from fedlightning.traffic.extract import Capture
-from fedlightning.traffic.reader import CaptureReader, first_time_ns, in_time_order
+from fedlightning.traffic.capture.reader import CaptureReader, first_time_ns, in_time_order
+from fedlightning.traffic.windows.extract import Capture
 
 PIPE = "-"
 _TICK_SECONDS = 0.1

@@ -10,11 +10,12 @@ import numpy as np
 from fedlightning.detection.detector import Detector
 from fedlightning.detection.incidents import Alert
 from fedlightning.errors import UserError
+from fedlightning.runs.formats import from_stored
 from fedlightning.tables.encoding import TableEncoder
 from fedlightning.tables.files import find_files
 from fedlightning.tables.schema import Schema
 from fedlightning.tables.unlabelled import read_inputs
-from fedlightning.traffic.listing import as_cell, csv_rows
+from fedlightning.traffic.capture.listing import as_cell, csv_rows
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ def detect_rows(detector: Detector, inputs: Sequence[str | Path], scores: str | 
     """An alert for each file and attack class."""
     manifest, table = detector.manifest, detector.manifest.table or {}
     try:
-        encoder, schema = TableEncoder.from_state(manifest.encoder), Schema(**table["schema"])
+        encoder, schema = TableEncoder.from_state(manifest.encoder), from_stored(Schema, table["schema"])
         reading = table["decimal"], table["text_encoding"]
     except (TypeError, KeyError) as error:
         raise UserError(f"The detector's encoding is damaged: {error}. Export it again.") from error

@@ -7,13 +7,14 @@ import numpy as np
 
 from fedlightning.detection.detector import Detector
 from fedlightning.errors import UserError, require
-from fedlightning.traffic.context import destinations
-from fedlightning.traffic.extract import Capture, WindowSettings
-from fedlightning.traffic.features import window_features
-from fedlightning.traffic.packets import SECOND_NS
-from fedlightning.traffic.rules import first_match
-from fedlightning.traffic.scaling import WindowScaler
-from fedlightning.traffic.windows import Windows
+from fedlightning.runs.formats import from_stored
+from fedlightning.traffic.capture.packets import SECOND_NS
+from fedlightning.traffic.windows.context import destinations
+from fedlightning.traffic.windows.extract import Capture, WindowSettings
+from fedlightning.traffic.windows.features import window_features
+from fedlightning.traffic.windows.flows import Windows
+from fedlightning.traffic.windows.rules import first_match
+from fedlightning.traffic.windows.scaling import WindowScaler
 
 _VALUES_AT_ONCE = 1 << 20
 _ENDS = ("src_high", "src_low", "dst_high", "dst_low", "src_port", "dst_port", "ip_version", "protocol")
@@ -43,7 +44,8 @@ class WindowScorer:
         manifest = detector.manifest
         require(manifest.window is not None, "This model was not trained on captures, so it cannot read them.")
         try:
-            self.window, self.scaler = WindowSettings(**manifest.window or {}), WindowScaler(**manifest.encoder)
+            self.window = from_stored(WindowSettings, manifest.window or {})
+            self.scaler = from_stored(WindowScaler, manifest.encoder)
         except TypeError as error:
             raise UserError(f"The detector's window settings or scaling are damaged: {error}.") from error
         same = self.scaler.columns == [feature.name for feature in self.window.features]

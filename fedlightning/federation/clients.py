@@ -10,23 +10,23 @@ from time import perf_counter
 from lightning.fabric import Fabric
 
 from fedlightning.dataset import Split
-from fedlightning.federation import pulse
 from fedlightning.federation.evaluation import Evaluation
-from fedlightning.federation.exchange import gather
-from fedlightning.federation.faults import Faults
-from fedlightning.federation.local import Finetune, LocalSettings
-from fedlightning.federation.paths import Path, build_steps
-from fedlightning.federation.placement import group, group_costs, place
-from fedlightning.federation.plain import PlainTrainer
 from fedlightning.federation.records import DeviceUse, Plan, Progress
-from fedlightning.federation.shards import ResidentShards
-from fedlightning.federation.step import make_extras
-from fedlightning.federation.tasks import Task, Trainer
-from fedlightning.federation.trainer import LocalTrainer
 from fedlightning.models import Classifier
 from fedlightning.models.foreign import Foreign
 from fedlightning.seeds import Purpose, torch_seed
+from fedlightning.simulation import watchdog
+from fedlightning.simulation.exchange import gather
+from fedlightning.simulation.faults import Faults
 from fedlightning.strategies import ModelState, Strategy, Update
+from fedlightning.training.modes import Path, build_steps
+from fedlightning.training.placement import group, group_costs, place
+from fedlightning.training.plain import PlainTrainer
+from fedlightning.training.resident import ResidentShards
+from fedlightning.training.settings import Finetune, LocalSettings
+from fedlightning.training.step import make_extras
+from fedlightning.training.tasks import Task, Trainer
+from fedlightning.training.trainer import LocalTrainer
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +48,13 @@ class ClientWork:
     seed: int
 
     def __post_init__(self) -> None:
-        pulse.mark("compiling the training step")
+        watchdog.mark("compiling the training step")
         self.trainer = PlainTrainer(self.model, self.data) if isinstance(self.model, Foreign) else self._fastest()
 
     def next_round(self, validation: Evaluation) -> tuple[dict[int, Update], list[DeviceUse], list[int]]:
         """The updates that arrive, in client order; where they were trained; and which clients straggled."""
         number, current, chosen = self.progress.round + 1, self.progress.current, self.plan.clients[self.progress.round]
-        pulse.mark("assigning the clients' work", round_number=number)
+        watchdog.mark("assigning the clients' work", round_number=number)
         scores = {client: validation.clients[self.data.shards[client].name] for client in chosen if number > 1}
         assigned, tasks, stragglers = self.strategy.assign(chosen, scores), {}, list[int]()
         for client, work in assigned.items():
@@ -93,7 +93,7 @@ class ClientWork:
         mine = place(group_costs(group(steps, self.progress.stack), steps), fabric.world_size)[fabric.global_rank]
         started = perf_counter()
         own = self.trainer.train(mine, tasks, rate)
-        pulse.mark("exchanging updates", computing=True)
+        watchdog.mark("exchanging updates", computing=True)
         parts = gather(fabric, (own, f"{platform.node()} {fabric.device}", perf_counter() - started))
         longest, shards = max(busy for *_, busy in parts), self.data.shards
         devices = [

@@ -10,14 +10,14 @@ from lightning.fabric import Fabric
 from torch import Tensor
 
 from fedlightning.dataset import WINDOW_CLASSES, Names, Split
-from fedlightning.federation import pulse
-from fedlightning.federation.ranks import spread
-from fedlightning.federation.shards import ResidentShards
-from fedlightning.federation.step import read_state, state_dict_of
 from fedlightning.models import Classifier
 from fedlightning.models.metrics import Scorer, Scores, curves
 from fedlightning.models.references import Reference
+from fedlightning.simulation import watchdog
+from fedlightning.simulation.ranks import spread
 from fedlightning.strategies import ModelState
+from fedlightning.training.resident import ResidentShards
+from fedlightning.training.step import read_state, state_dict_of
 
 _BATCH_SIZE = 512
 CLIENTS_IN_DETAIL = 64  # with more, a round gives no client's AUC, which takes longer than its predictions
@@ -53,7 +53,7 @@ def predict(
         blocks, shared = [[client] for client in range(len(sizes))], read_state(model)
 
     def logits_of(batch: Tensor) -> Tensor:
-        pulse.mark("evaluating", computing=True)
+        watchdog.mark("evaluating", computing=True)
         return model(batch) if len(batch) else batch.new_zeros(0, len(model.classes))
 
     def for_block(index: int) -> tuple[Tensor, Tensor]:

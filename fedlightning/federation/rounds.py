@@ -7,17 +7,17 @@ from time import perf_counter
 from lightning.fabric import Fabric
 
 from fedlightning.errors import require
-from fedlightning.federation import pulse
 from fedlightning.federation.clients import ClientWork
 from fedlightning.federation.evaluation import Evaluation, OwnModels, validate
-from fedlightning.federation.faults import Faults
-from fedlightning.federation.local import Finetune, LocalSettings
 from fedlightning.federation.records import BestBy, Plan, Progress, RoundReport
-from fedlightning.federation.shards import ResidentShards
-from fedlightning.federation.step import state_dict_of
 from fedlightning.models import Classifier
+from fedlightning.simulation import watchdog
+from fedlightning.simulation.faults import Faults
 from fedlightning.strategies import ModelState, Strategy, Update
 from fedlightning.strategies.state import restore_state, state_of
+from fedlightning.training.resident import ResidentShards
+from fedlightning.training.settings import Finetune, LocalSettings
+from fedlightning.training.step import state_dict_of
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Federation:
 
         remedy = "Lower local.learning_rate" + ", or faults.dropout" * (self.faults.dropout > 0)
         require(progress.best_round > 0, f"No client's update was finite in any round. {remedy}.")
-        pulse.mark("finishing", round_number=0)
+        watchdog.mark("finishing", round_number=0)
         restore_state(self.strategy, progress.best_strategy)
         own = self._own_models(data, progress.best)
         if self.finetune.epochs:
@@ -94,7 +94,7 @@ class Federation:
     def _aggregate(self, progress: Progress, updates: dict[str, Update]) -> dict[str, dict[str, float]]:
         if not updates:
             return {}
-        pulse.mark("aggregating", computing=True)
+        watchdog.mark("aggregating", computing=True)
         state, figures = self.strategy.aggregate(progress.current, progress.previous, list(updates.values()))
         progress.previous, progress.current = progress.current, state
         return {figure: dict(zip(updates, values.tolist(), strict=True)) for figure, values in figures.items()}
@@ -130,7 +130,7 @@ class Federation:
 def announce(fabric: Fabric, progress: Progress, hook: str, *arguments: object) -> None:
     """Call the callbacks, on rank 0."""
     if fabric.is_global_zero:
-        pulse.mark(f"calling the callbacks' {hook}")
+        watchdog.mark(f"calling the callbacks' {hook}")
         started = perf_counter()
         fabric.call(hook, *arguments)
         progress.logging_seconds += perf_counter() - started

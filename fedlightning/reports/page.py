@@ -11,7 +11,7 @@ from fedlightning.errors import require
 from fedlightning.reports import formats, tables
 from fedlightning.reports.figures import plots
 from fedlightning.reports.results import read_results
-from fedlightning.runs import require_no_links, write_whole
+from fedlightning.runs.folder import require_no_links, write_whole
 
 
 def report(folder: str | Path, target: float | None = None) -> Path:

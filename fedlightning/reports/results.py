@@ -12,7 +12,8 @@ import yaml
 from scipy.special import stdtrit
 
 from fedlightning.errors import require
-from fedlightning.runs import RunFolder, read_stored
+from fedlightning.runs.folder import RunFolder
+from fedlightning.runs.formats import STUDY_FORMAT, read_stored
 
 Metrics = dict[str, Any]
 Measure = Callable[[Metrics], float | None]
@@ -173,7 +174,7 @@ def read_results(path: Path) -> Results:
 
 
 def _read_study(folder: StudyFolder) -> Results:
-    study, rows = read_stored(folder.manifest), []
+    study, rows = read_stored(folder.manifest, STUDY_FORMAT), []
     missing: dict[str, str] = {}
     one_method = len({row["method"] for row in study["rows"]}) == 1
     for row in study["rows"]:

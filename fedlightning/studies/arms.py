@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedlightning.config import resolve_config
-from fedlightning.config_files import flatten
+from fedlightning.config.files import flatten
+from fedlightning.config.reading import resolve_config
+from fedlightning.config.settings import Config
 from fedlightning.datamodules.clients import Clients
 from fedlightning.dataset import BENIGN, SIMULATED_LABELS
 from fedlightning.errors import UserError
-from fedlightning.settings import Config
 from fedlightning.studies.study import EACH, Settings, Study
 
 _SLUG_LENGTH = 60

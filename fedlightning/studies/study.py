@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from fedlightning.config_files import read_yaml
-from fedlightning.config_imports import check_imports
+from fedlightning.config.files import read_yaml
+from fedlightning.config.imports import check_imports
+from fedlightning.config.settings import Config
 from fedlightning.errors import UserError, require
 from fedlightning.reports.results import Quote
-from fedlightning.settings import Config
 
 EACH = "*"
 MAX_SEEDS = 1000

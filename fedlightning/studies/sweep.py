@@ -8,17 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedlightning import runs
-from fedlightning.commands import FREE_ON_RESUME, announce, fit
-from fedlightning.config import load_config, with_defaults
-from fedlightning.config_files import Overrides, as_flags, changed_settings, dump_config, find_config, read_yaml
+from fedlightning.api import FREE_ON_RESUME, announce, fit
+from fedlightning.config.files import Overrides, as_flags, changed_settings, dump_config, find_config, read_yaml
+from fedlightning.config.reading import load_config, with_defaults
+from fedlightning.config.settings import Config
 from fedlightning.datamodules.clients import Clients
 from fedlightning.errors import UserError, require
-from fedlightning.federation.ranks import choose_devices
-from fedlightning.launchers import outside_launch
 from fedlightning.reports import report
 from fedlightning.reports.results import Results, StudyFolder, read_results
-from fedlightning.settings import Config
+from fedlightning.runs.folder import locked, require_unused, write_whole
+from fedlightning.runs.formats import STUDY_FORMAT, read_stored
+from fedlightning.simulation.launchers import outside_launch
+from fedlightning.simulation.ranks import choose_devices
 from fedlightning.studies.arms import Arms
 from fedlightning.studies.study import MAX_SEEDS, Settings, read_study
 from fedlightning.studies.workers import run_tasks
@@ -55,7 +56,7 @@ def sweep(
     folder = StudyFolder(Path(out or Path("logs", Path(config).stem, settings.name)))
     arms = Arms(resolved, Path(config), allow_import)
     manifest: dict[str, Any] = {
-        "format": runs.FORMAT,
+        "format": STUDY_FORMAT,
         "title": study.title,
         "base": settings.name,
         "simulated": clients.dataset.simulated,
@@ -80,11 +81,11 @@ def sweep(
     folder.path.mkdir(parents=True, exist_ok=True)
     try:
         with (
-            runs.locked(folder.path, "sweep"),
+            locked(folder.path, "sweep"),
             closing(run_tasks(tasks, kind, devices, settings.threads)) as outcomes,
         ):
             _check_continues(folder, resolved, clients.digest)  # another sweep may have held the folder meanwhile
-            runs.write_whole(folder.base, dump_config(resolved).encode())
+            write_whole(folder.base, dump_config(resolved).encode())
             _store(folder, manifest)
             finished = len(arms.folders) * seeds - len(tasks)
             log.info(
@@ -127,14 +128,14 @@ def _choose_base(
 def _check_continues(folder: StudyFolder, resolved: dict[str, Any], digest: str) -> None:
     """Finished runs count only if they come from the same base config and data."""
     if not folder.manifest.exists():
-        runs.require_unused(folder.path, "study", {"base.yaml", "base.partial", "study.partial"})
+        require_unused(folder.path, "study", {"base.yaml", "base.partial", "study.partial"})
         return
     changed = changed_settings(with_defaults(read_yaml(folder.base)), resolved)
     changes = [change for key, change in changed.items() if key not in FREE_ON_RESUME]
-    if not changes and runs.read_stored(folder.manifest)["data"] != digest:
+    if not changes and read_stored(folder.manifest, STUDY_FORMAT)["data"] != digest:
         changes = ["the data have changed"]
     require(not changes, f"{folder.path} holds another study: {'; '.join(changes)}. Give another --out.")
 
 
 def _store(folder: StudyFolder, manifest: dict[str, Any]) -> None:
-    runs.write_whole(folder.manifest, json.dumps(manifest, indent=1).encode())
+    write_whole(folder.manifest, json.dumps(manifest, indent=1).encode())

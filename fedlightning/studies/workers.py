@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fedlightning.errors import RunFailed, UserError
-from fedlightning.federation.processes import end, follow_parent, start_method
+from fedlightning.simulation.processes import end, follow_parent, start_method
 
 Task = Callable[[], object]
 

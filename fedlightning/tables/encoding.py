@@ -11,6 +11,7 @@ import numpy as np
 from fedlightning.dataset import Dataset, Feature
 from fedlightning.errors import UserError
 from fedlightning.moments import signed_log
+from fedlightning.runs.formats import from_stored
 from fedlightning.tables.cells import number_name, read_number
 from fedlightning.tables.names import find_columns
 from fedlightning.tables.summary import MISSING_CATEGORY, NumberSummary, count_categories
@@ -203,7 +204,12 @@ class TableEncoder:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "TableEncoder":
-        return cls(tuple((_CategoryRule if "categories" in rule else _NumberRule)(**rule) for rule in state["rules"]))
+        return cls(
+            tuple(
+                from_stored(_CategoryRule, rule) if "categories" in rule else from_stored(_NumberRule, rule)
+                for rule in state["rules"]
+            )
+        )
 
 
 def _summarise(client: Dataset, ranked: bool) -> list[NumberSummary | Counter[str]]:

@@ -1,1 +1,1 @@
-"""Capture bytes → packets → labelled flow windows, and the simulated plant. Nothing here imports torch."""
+"""Capture bytes → packets → labelled flow windows. Nothing here imports torch."""

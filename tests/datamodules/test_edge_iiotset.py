@@ -6,7 +6,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 from fedlightning.datamodules.sources.edge_iiotset import EdgeIIoTset
 from fedlightning.errors import UserError
-from fedlightning.traffic.extract import WindowSettings
+from fedlightning.traffic.windows.extract import WindowSettings
 from tests.datamodules.miniature import counts, write_capture
 
 DEVICES = "Distance Flame_Sensor Heart_Rate IR_Receiver Modbus phValue Soil_Moisture Sound_Sensor"

@@ -4,7 +4,7 @@ import pytest
 
 from fedlightning.datamodules.sources.sites import SitesFile
 from fedlightning.errors import UserError
-from fedlightning.traffic.extract import Caps
+from fedlightning.traffic.windows.extract import Caps
 from tests.traffic import wire
 from tests.traffic.wire import A, B, C, frame
 

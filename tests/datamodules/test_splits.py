@@ -10,7 +10,7 @@ from fedlightning.datamodules.partitioners import IID, Dirichlet
 from fedlightning.datamodules.splits import SplitSettings, draw_split, sample_hashes
 from fedlightning.dataset import Split
 from fedlightning.errors import UserError
-from fedlightning.traffic.scaling import WindowScaler
+from fedlightning.traffic.windows.scaling import WindowScaler
 from tests.samples import make_dataset
 
 

@@ -22,10 +22,10 @@ from fedlightning.cli import main
 from fedlightning.dataset import Split
 from fedlightning.detection.detector import Detector
 from fedlightning.errors import UserError
-from fedlightning.traffic import extract as extracting
-from fedlightning.traffic.extract import Caps, Capture, WindowSettings, extract
-from fedlightning.traffic.windows import FlowTable
-from fedlightning.trained import TrainedRun
+from fedlightning.runs.trained import TrainedRun
+from fedlightning.traffic.windows import extract as extracting
+from fedlightning.traffic.windows.extract import Caps, Capture, WindowSettings, extract
+from fedlightning.traffic.windows.flows import FlowTable
 from tests.detection.conftest import QUICK
 from tests.detection.traffic import PLC, as_bytes, one_flow, polling, spoofed, write
 from tests.samples import write_table, write_window_folders

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from fedlightning.dataset import WINDOW_CLASSES
-from fedlightning.federation.paths import Path, build_steps
-from fedlightning.federation.placement import group
-from fedlightning.federation.ranks import single_rank
-from fedlightning.federation.shards import ResidentShards
-from fedlightning.federation.step import read_state
-from fedlightning.federation.tasks import Task
-from fedlightning.federation.trainer import LocalTrainer
 from fedlightning.models import CNNGRU, LSTM, MLP, RNN, FedDDoS, FedDynST, FloodNet, LucidCNN, RBTNet
+from fedlightning.simulation.ranks import single_rank
+from fedlightning.training.modes import Path, build_steps
+from fedlightning.training.placement import group
+from fedlightning.training.resident import ResidentShards
+from fedlightning.training.step import read_state
+from fedlightning.training.tasks import Task
+from fedlightning.training.trainer import LocalTrainer
 
 EAGER = Path()
 MODELS = {

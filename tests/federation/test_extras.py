@@ -8,12 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedlightning.federation.faults import Faults
-from fedlightning.federation.local import LocalSettings
-from fedlightning.federation.paths import Path, build_steps
-from fedlightning.federation.ranks import single_rank
-from fedlightning.federation.step import Carry, Rates, make_extras, make_step, read_state, state_dict_of
 from fedlightning.models import Batch
+from fedlightning.simulation.faults import Faults
+from fedlightning.simulation.ranks import single_rank
+from fedlightning.training.modes import Path, build_steps
+from fedlightning.training.settings import LocalSettings
+from fedlightning.training.step import Carry, Rates, make_extras, make_step, read_state, state_dict_of
 from tests.federation.helpers import CUDA, MODELS, model_and_samples, steps_for, train
 from tests.strategies.test_strategies import state, update
 

@@ -3,10 +3,10 @@ import copy
 import pytest
 import torch
 
-from fedlightning.federation.local import LocalSettings
-from fedlightning.federation.paths import Path, Steps
-from fedlightning.federation.step import Carry, Rates, make_step, read_state, repeat, state_dict_of
 from fedlightning.models import Batch
+from fedlightning.training.modes import Path, Steps
+from fedlightning.training.settings import LocalSettings
+from fedlightning.training.step import Carry, Rates, make_step, read_state, repeat, state_dict_of
 from tests.federation.helpers import CUDA, MODELS, model_and_samples, train
 
 

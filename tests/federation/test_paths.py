@@ -7,14 +7,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedlightning.cache import cache_root
 from fedlightning.dataset import WINDOW_CLASSES
-from fedlightning.federation import compiler, paths
-from fedlightning.federation.batches import Batches
-from fedlightning.federation.local import LocalSettings
-from fedlightning.federation.paths import Path, build_steps
-from fedlightning.federation.ranks import single_rank
 from fedlightning.models import MLP, FedDynST
+from fedlightning.runs.cache import cache_root
+from fedlightning.simulation.ranks import single_rank
+from fedlightning.training import compiler
+from fedlightning.training import modes as paths
+from fedlightning.training.batches import Batches
+from fedlightning.training.modes import Path, build_steps
+from fedlightning.training.settings import LocalSettings
 from tests.federation.helpers import CUDA, MODELS, model_and_samples, steps_for, train
 
 SETTINGS = LocalSettings(epochs=2, batch_size=16)

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from fedlightning.dataset import Split
 from fedlightning.errors import UserError
-from fedlightning.federation.exchange import decode, encode
-from fedlightning.federation.placement import group, place
-from fedlightning.federation.ranks import choose_devices, launch, spread
-from fedlightning.federation.shards import ResidentShards
+from fedlightning.simulation.exchange import decode, encode
+from fedlightning.simulation.ranks import choose_devices, launch, spread
 from fedlightning.strategies import ModelState, Update
+from fedlightning.training.placement import group, place
+from fedlightning.training.resident import ResidentShards
 
 
 def test_the_largest_task_goes_first_to_the_least_loaded_rank():

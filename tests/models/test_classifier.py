@@ -9,7 +9,7 @@ from fedlightning.datamodules.splits import SplitSettings
 from fedlightning.dataset import WINDOW_CLASSES
 from fedlightning.errors import UserError
 from fedlightning.models import FedDynST, RBTNet
-from fedlightning.traffic.scaling import WindowScaler
+from fedlightning.traffic.windows.scaling import WindowScaler
 from tests.samples import make_dataset
 
 

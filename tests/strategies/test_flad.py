@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import fedlightning
-from fedlightning.federation.trainer import LocalTrainer
 from fedlightning.strategies import FLAD, Workload
+from fedlightning.training.trainer import LocalTrainer
 from tests.samples import write_window_folders
 from tests.test_commands import CONFIGS, assert_same_result
 

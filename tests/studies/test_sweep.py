@@ -15,9 +15,9 @@ import yaml
 import fedlightning
 from fedlightning.cli import main
 from fedlightning.errors import UserError
-from fedlightning.federation.ranks import pinned_threads
-from fedlightning.federation.trainer import LocalTrainer
 from fedlightning.reports.results import read_results
+from fedlightning.simulation.ranks import pinned_threads
+from fedlightning.training.trainer import LocalTrainer
 from tests.samples import write_table, write_window_folders
 from tests.test_commands import CONFIGS, FLAD, SMALL_RBTNET, assert_same_result, flags
 

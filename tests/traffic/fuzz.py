@@ -18,10 +18,10 @@ import numba
 import numpy as np
 
 from fedlightning.errors import UserError
-from fedlightning.traffic.features import window_features
-from fedlightning.traffic.plant import plant_folder
-from fedlightning.traffic.reader import CaptureReader
-from fedlightning.traffic.windows import FlowTable
+from fedlightning.synthetic.plant import plant_folder
+from fedlightning.traffic.capture.reader import CaptureReader
+from fedlightning.traffic.windows.features import window_features
+from fedlightning.traffic.windows.flows import FlowTable
 from tests.traffic import test_containers, wire
 
 MOST_BYTES, MOST_SECONDS = 2**28, 120  # for one case; the first also compiles

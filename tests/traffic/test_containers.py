@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedlightning.errors import UserError
-from fedlightning.traffic.packets import Skip
+from fedlightning.traffic.capture.packets import Skip
 from tests.traffic import wire
 from tests.traffic.wire import SECOND, T0
 

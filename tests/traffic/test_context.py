@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from fedlightning.dataset import SIMULATED_LABELS
 from fedlightning.models.floodnet import PACKET_FEATURES
-from fedlightning.traffic.context import CONTEXT
-from fedlightning.traffic.extract import Caps, Capture, WindowSettings, extract
-from fedlightning.traffic.features import FEATURES, WITH_CONTEXT
-from fedlightning.traffic.mixing import mixed_windows
-from fedlightning.traffic.rules import Rule
-from fedlightning.traffic.windows import FlowTable
+from fedlightning.synthetic.mixing import mixed_windows
+from fedlightning.traffic.windows.context import CONTEXT
+from fedlightning.traffic.windows.extract import Caps, Capture, WindowSettings, extract
+from fedlightning.traffic.windows.features import FEATURES, WITH_CONTEXT
+from fedlightning.traffic.windows.flows import FlowTable
+from fedlightning.traffic.windows.rules import Rule
 from tests.detection.traffic import PLC, polling, spoofed, write
 from tests.traffic import reference, wire
 from tests.traffic.wire import SECOND

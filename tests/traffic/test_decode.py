@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedlightning.traffic.packets import NO_PORT, Skip
+from fedlightning.traffic.capture.packets import NO_PORT, Skip
 from tests.traffic import wire
 from tests.traffic.wire import decoded, ethernet, frame, ipv4, ipv6, modbus, tcp, udp
 

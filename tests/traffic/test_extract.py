@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from benchmarks import captures as benchmark
 from fedlightning.errors import UserError
-from fedlightning.traffic import extract as module
-from fedlightning.traffic.extract import Caps, Capture, WindowSettings, extract, missed_rules
-from fedlightning.traffic.rules import Rule
+from fedlightning.traffic.windows import extract as module
+from fedlightning.traffic.windows.extract import Caps, Capture, WindowSettings, extract, missed_rules
+from fedlightning.traffic.windows.rules import Rule
 from tests.traffic import reference, wire
 from tests.traffic.wire import MILLISECOND, SECOND, T0
 

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import captures as benchmark
 from fedlightning.errors import UserError
-from fedlightning.traffic.inspection import Talkers, inspect, render_json, render_text
+from fedlightning.traffic.capture.inspection import Talkers, inspect, render_json, render_text
 from tests.traffic import wire
 from tests.traffic.wire import A6, B6, T0, A, B, ethernet, frame
 
@@ -98,6 +98,6 @@ def test_a_spoofed_flood_shows_its_victim(tmp_path):
 
 
 def test_inspecting_imports_no_deep_learning_library(capture):
-    code = "import sys; from fedlightning.traffic.inspection import inspect; inspect(sys.argv[1:]); print(*sys.modules)"
+    code = "import sys; from fedlightning import inspect; inspect(sys.argv[1:]); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code, capture], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "lightning"} & set(modules.split())

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedlightning.traffic.plant import RECORDINGS, plant_folder, write_plant
-from fedlightning.traffic.plant_frames import ICMP, PACKET, TCP, UDP, write_pcap
+from fedlightning.synthetic.plant import RECORDINGS, plant_folder, write_plant
+from fedlightning.synthetic.plant_frames import ICMP, PACKET, TCP, UDP, write_pcap
 
 TSHARK_WARNING = 0x600000
 PROTOCOLS = {

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedlightning.traffic.rules import Rule, first_match
+from fedlightning.traffic.windows.rules import Rule, first_match
 from tests.traffic import wire
 from tests.traffic.wire import A, B, C, ethernet, frame, ipv6, tcp, udp
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from fedlightning.dataset import Feature
 from fedlightning.errors import UserError
 from fedlightning.moments import Moments
-from fedlightning.traffic.features import FEATURES
-from fedlightning.traffic.scaling import WindowScaler
+from fedlightning.traffic.windows.features import FEATURES
+from fedlightning.traffic.windows.scaling import WindowScaler
 from tests.samples import make_dataset
 
 

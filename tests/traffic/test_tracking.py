@@ -1,6 +1,6 @@
 import pytest
 
-from fedlightning.traffic.packets import NO_PORT, Skip
+from fedlightning.traffic.capture.packets import NO_PORT, Skip
 from tests.traffic import wire
 from tests.traffic.wire import MILLISECOND, SECOND, T0, A, B, C, decoded, ethernet, frame, ipv4, ipv6, tcp, udp, vlan
 

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from fedlightning.traffic.packets import Skip
+from fedlightning.traffic.capture.packets import Skip
 from tests.traffic import wire
 
 pytestmark = pytest.mark.skipif(not shutil.which("tshark"), reason="tshark is not installed")

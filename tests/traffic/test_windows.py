@@ -6,10 +6,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedlightning.traffic.compiled import mix
-from fedlightning.traffic.reader import CaptureReader
-from fedlightning.traffic.sampling import Sampler
-from fedlightning.traffic.windows import IGNORED, FlowTable
+from fedlightning.traffic.capture.compiled import mix
+from fedlightning.traffic.capture.reader import CaptureReader
+from fedlightning.traffic.windows.flows import IGNORED, FlowTable
+from fedlightning.traffic.windows.sampling import Sampler
 from tests.traffic import reference, wire
 from tests.traffic.wire import SECOND, T0
 

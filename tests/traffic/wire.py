@@ -6,8 +6,8 @@ from ipaddress import ip_address
 
 import numpy as np
 
-from fedlightning.traffic.packets import PACKET
-from fedlightning.traffic.reader import CaptureReader
+from fedlightning.traffic.capture.packets import PACKET
+from fedlightning.traffic.capture.reader import CaptureReader
 
 SECOND = 10**9
 MILLISECOND = 10**6

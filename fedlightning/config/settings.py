@@ -1,0 +1,127 @@
+"""A run's settings."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from lightning import LightningModule
+from lightning.fabric.loggers import Logger
+
+from fedlightning.datamodules.clients import Clients
+from fedlightning.datamodules.controls import Control
+from fedlightning.datamodules.partitioners import Partitioner
+from fedlightning.datamodules.splits import SplitSettings
+from fedlightning.dataset import Dataset, Source
+from fedlightning.errors import require
+from fedlightning.federation.records import BestBy, Callback
+from fedlightning.models import Classifier
+from fedlightning.models.foreign import as_classifier
+from fedlightning.models.references import ReferenceName
+from fedlightning.simulation.faults import Faults
+from fedlightning.simulation.ranks import Accelerator
+from fedlightning.strategies import Strategy
+from fedlightning.tables.encoding import TableEncoding
+from fedlightning.training.settings import Finetune, LocalSettings
+
+_MAX_PROCESSES = 1024
+MAX_ROUNDS = 100_000
+
+
+@dataclass(frozen=True)
+class Config:
+    """A run's settings.
+
+    Args:
+        data: The source of samples. `--data.help NAME` lists a source's settings.
+        model: The model. `--model.help NAME` lists its settings.
+        strategy: How the clients' updates combine. `--strategy.help NAME` lists its settings.
+        partition: How samples are dealt to clients. With null, the source's own clients stand.
+        split: Which samples train, validate and test.
+        encoding: How table rows become numbers.
+        local: How a client trains.
+        finetune: Clients train the final model on, each for itself.
+        faults: Simulated clients that drop out, lag or do harm.
+        control: Pool the clients, train one alone, or keep a client or an attack type unseen.
+        reference: Fit this scikit-learn model to the pooled training samples, in place of the federation.
+        name: Runs go to logs/NAME/version_N.
+        seed: Draws the sample, the split, the first weights, each round's clients and their batches.
+        rounds: Rounds of training.
+        patience: End the run when this many rounds have not raised the score of `best_by`.
+        participation: The share of the clients that trains in a round.
+        best_by: The validation score that picks the best round: the mean of the clients' balanced accuracies or
+            F1, or the accuracy or F1 of their samples pooled.
+        accelerator: With auto, GPUs if there are any.
+        devices: GPUs or CPU processes. With auto, as many as there are and a round can use.
+        threads: Threads in each process. Results on a CPU depend on this, and not on devices.
+        compile: Compile the training step. With auto, for runs of 2,000 steps or more.
+        stack: How many clients take their steps as one. With auto, several where a round has many small ones.
+        timeout: End the run when a rank has made no progress for so many seconds, or for 15 while it should compute
+            but sleeps. With null, as under a debugger, never.
+        callbacks: Your own callbacks, which rank 0 calls.
+        loggers: Lightning loggers, which get the curves that TensorBoard does.
+    """
+
+    data: Source
+    model: Callable[[Sequence[int], Sequence[str]], LightningModule]
+    strategy: Strategy
+    partition: Partitioner | None = None
+    split: SplitSettings = field(default_factory=SplitSettings)
+    encoding: TableEncoding = field(default_factory=TableEncoding)
+    local: LocalSettings = field(default_factory=LocalSettings)
+    finetune: Finetune = field(default_factory=Finetune)
+    faults: Faults = field(default_factory=Faults)
+    control: Control = field(default_factory=Control)
+    reference: ReferenceName | None = None
+    name: str = "run"
+    seed: int = 0
+    rounds: int = 20
+    patience: int | None = None
+    participation: float = 1.0
+    best_by: BestBy = "client_balanced_accuracy"
+    accelerator: Accelerator = "auto"
+    devices: int | Literal["auto"] = "auto"
+    threads: int = 1
+    compile: bool | Literal["auto"] = "auto"
+    stack: int | Literal["auto"] = "auto"
+    timeout: float | None = 600.0
+    callbacks: list[Callback] = field(default_factory=list)
+    loggers: list[Logger] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        plain = self.name.strip(" .") and not re.search(r"[/\\\x00-\x1f]", self.name)
+        require(bool(plain), f"name is {self.name!r}; it must be a plain folder name.")
+        require(self.seed >= 0, f"seed is {self.seed}; it must be 0 or more.")
+        require(1 <= self.rounds <= MAX_ROUNDS, f"rounds is {self.rounds}; it must be 1 or more, up to {MAX_ROUNDS:,}.")
+        require(self.timeout is None or self.timeout > 0, f"timeout is {self.timeout}; give seconds above 0, or null.")
+        require(
+            not self.faults.stragglers or self.local.epochs > 1, "faults.stragglers needs local.epochs of 2 or more."
+        )
+        require(
+            isinstance(self.strategy, Strategy), "strategy must be an instance of a fedlightning.strategies.Strategy."
+        )
+        for callback in self.callbacks:
+            require(
+                isinstance(callback, Callback),
+                f"{type(callback).__name__} is not a fedlightning.callbacks.Callback. A Trainer's callbacks do not "
+                "know rounds; `patience` stops a run early, and checkpoints are always written.",
+            )
+        require(
+            self.patience is None or self.patience >= 1, f"patience is {self.patience}; it must be 1 or more, or null."
+        )
+        require(0 < self.participation <= 1, f"participation is {self.participation}; it must be above 0, up to 1.")
+        for name, count in {"devices": self.devices, "threads": self.threads, "stack": self.stack}.items():
+            fits = count == "auto" or 1 <= int(count) <= _MAX_PROCESSES
+            require(fits, f"{name} is {count}; it must lie between 1 and {_MAX_PROCESSES}.")
+
+    def build_model(self, shape: Sequence[int], classes: Sequence[str]) -> Classifier:
+        model = as_classifier(self.model(shape, classes), shape, classes)
+        require(
+            (model.shape, model.classes) == (tuple(shape), tuple(classes)),
+            f"The model is for {list(model.shape)} and {model.classes}; the data have {list(shape)} and {classes}.",
+        )
+        return model
+
+    def deal(self, dataset: Dataset) -> Clients:
+        added = self.data.additions(self.seed)
+        return Clients.deal(dataset, self.split, self.partition, self.seed, self.control, added)

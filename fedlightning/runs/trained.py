@@ -1,0 +1,111 @@
+"""A run's best model, opened again."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedlightning.config.files import Overrides, read_yaml
+from fedlightning.config.reading import resolve_config
+from fedlightning.config.settings import Config
+from fedlightning.datamodules.shard import Encoder
+from fedlightning.datamodules.sources import Table
+from fedlightning.datamodules.wrapped import AsGiven
+from fedlightning.dataset import BENIGN
+from fedlightning.detection.detector import Detector, Manifest
+from fedlightning.errors import UserError, require
+from fedlightning.models import Classifier
+from fedlightning.runs.checkpoint import load_checkpoint
+from fedlightning.runs.folder import RunFolder
+from fedlightning.strategies import ModelState
+from fedlightning.tables.encoding import TableEncoder
+from fedlightning.tables.schema import Schema
+from fedlightning.traffic.windows.extract import WindowSettings
+from fedlightning.traffic.windows.scaling import WindowScaler
+from fedlightning.training.step import state_dict_of
+
+_BENIGN_NAMES = (BENIGN, "normal", "0")
+
+
+@dataclass(frozen=True)
+class TrainedRun:
+    folder: RunFolder
+    settings: Config
+    resolved: dict[str, Any]
+    facts: dict[str, Any]
+    encoder: Encoder
+    model: Classifier
+
+    @classmethod
+    def open(
+        cls, run: str | Path, overrides: Overrides = (), allow_import: Sequence[str] = (), client: str | None = None
+    ) -> "TrainedRun":
+        folder = RunFolder(Path(run))
+        require(folder.config.is_file(), f"{run} is not a run folder: it has no config.yaml. Give one that fit wrote.")
+        stored: dict[str, Any] = read_yaml(folder.config) | {"callbacks": [], "loggers": []}
+        settings, resolved = resolve_config(stored, overrides, allow_import, folder.config)
+        require(not settings.reference, f"{run} is a run of a reference model, which is scored but not stored.")
+        state_dict, facts = load_checkpoint(folder.checkpoint("best"))
+        encoder: Encoder
+        if "input_shape" in facts["encoder"]:
+            encoder = AsGiven(tuple(facts["encoder"]["input_shape"]))
+        else:
+            encoder = (
+                WindowScaler(**facts["encoder"]) if facts["windows"] else TableEncoder.from_state(facts["encoder"])
+            )
+        model = settings.build_model(encoder.shape, facts["classes"])
+        if client is not None:
+            own = own_models(folder)
+            require(
+                bool(own), f"The clients of {run} have no models of their own. Fit with --finetune.epochs or FedBN."
+            )
+            require(
+                client in own, f"{client!r} has no model of its own in {run}. These do: {', '.join(list(own)[:50])}."
+            )
+            state_dict = state_dict_of(model, own[client])
+        try:
+            model.load_state_dict(state_dict)
+        except RuntimeError as error:
+            raise UserError(f"The model settings do not fit the checkpoint in {run}. Restore them.") from error
+        return cls(folder, settings, resolved, facts, encoder, model.eval())
+
+    def detector(self, benign: str | None = None) -> Detector:
+        """The model as a detector that runs on torch."""
+        source, classes, encoder = self.settings.data, self.facts["classes"], self.encoder
+        require(
+            not isinstance(encoder, AsGiven), "A detector cannot make the inputs that a data module gave the model."
+        )
+        wanted = [benign.casefold()] if benign else _BENIGN_NAMES
+        harmless = [name for key in wanted for name in classes if name.casefold() == key]
+        require(bool(harmless), f"Name the class that is no attack with --benign: one of {', '.join(classes)}.")
+        window, table = getattr(source, "window", None), None
+        if isinstance(encoder, TableEncoder):
+            kinds = ["category" if name in encoder.categorical else "log" for name in encoder.columns]
+            features = [{"name": name, "kind": kind} for name, kind in zip(encoder.columns, kinds, strict=True)]
+            table = {"schema": asdict(Schema("")), "decimal": None, "text_encoding": "utf-8"}
+            if isinstance(source, Table):
+                table = {"schema": asdict(source.own_schema()), "decimal": source.decimal}
+                table["text_encoding"] = source.text_encoding
+        else:
+            known = {feature.name: feature.kind for feature in window.features} if window else {}
+            features = [{"name": name, "kind": known.get(name, "plain")} for name in encoder.state()["columns"]]
+        settings = asdict(window) if isinstance(window, WindowSettings) else None
+        manifest = Manifest(
+            classes, harmless[0], features, encoder.state(), settings, table, self.facts["simulated"], []
+        )
+
+        @torch.no_grad()
+        def network(x: np.ndarray) -> np.ndarray:
+            return self.model(torch.from_numpy(x).to(self.model.device)).cpu().numpy()
+
+        return Detector(manifest, network)
+
+
+def own_models(run: RunFolder) -> dict[str, ModelState]:
+    """By client name, of a run with personalisation."""
+    path = run.checkpoint("clients")
+    stored = load_checkpoint(path)[1]["clients"] if path.exists() else {}
+    return {name: ModelState(**state) for name, state in stored.items()}

@@ -1,0 +1,1 @@
+"""The federation on Fabric ranks, and all that needs every client's samples at once."""

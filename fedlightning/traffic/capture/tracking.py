@@ -1,0 +1,139 @@
+"""What a packet owes to those before it: being a mirror port's copy, a fragment's ports, its flow and the clock."""
+
+from typing import Any
+
+import numpy as np
+
+from fedlightning.traffic.capture.compiled import inner, kernel, mix
+from fedlightning.traffic.capture.packets import SECOND_NS, Skip
+
+DUPLICATE_NS = SECOND_NS // 1000
+FRAGMENT_NS = 30 * SECOND_NS  # as long as Linux waits for a datagram's fragments
+LATE_NS = SECOND_NS
+
+# Recent packets are remembered by hash in fixed tables, where a new entry pushes out the oldest of its bucket.
+BUCKETS, BUCKET_SIZE = 1 << 13, 8
+NOT_FOUND = -1
+ENTRY = np.dtype(
+    [
+        ("key", np.uint64),
+        ("time_ns", np.int64),
+        ("src_port", np.int32),
+        ("dst_port", np.int32),
+        ("protocol", np.uint8),
+        ("tunnel", np.bool_),
+    ],
+    align=True,
+)
+STATE = np.dtype([("clock_ns", np.int64), ("era", np.int64), ("two_way", np.bool_)], align=True)
+
+
+class Tracker:
+    """The state of one capture. Its results do not depend on how the packets are cut into batches."""
+
+    def __init__(self) -> None:
+        self._state = np.zeros(1, STATE)
+        self._originals = np.zeros(BUCKETS * BUCKET_SIZE, ENTRY)
+        self._first_fragments = np.zeros(BUCKETS * BUCKET_SIZE, ENTRY)
+        self._senders = np.zeros(BUCKETS * BUCKET_SIZE, np.uint64)
+
+    def track(self, packets: np.ndarray) -> None:
+        """Complete the next decoded packets in place."""
+        _track(packets, self._state, self._originals, self._first_fragments, self._senders)
+
+    @property
+    def steps_back(self) -> int:
+        """How often a packet was more than `LATE_NS` older than the newest."""
+        return int(self._state["era"][0])
+
+    @property
+    def two_way(self) -> bool:
+        """Whether any flow has had packets from both of its ends."""
+        return bool(self._state["two_way"][0])
+
+
+@kernel
+def _track(
+    packets: np.ndarray, states: np.ndarray, originals: np.ndarray, first_fragments: np.ndarray, senders: np.ndarray
+) -> None:
+    state = states[0]
+    for index in range(len(packets)):
+        packet = packets[index]
+        if packet["skip"] == Skip.NONE and _is_copy(packet, originals):
+            packet["skip"] = Skip.DUPLICATE
+        if packet["skip"] == Skip.NONE and packet["datagram"] | packet["carrier"]:
+            _join_fragments(packet, first_fragments)
+        if packet["skip"] != Skip.NONE:
+            continue
+        _name_flow(packet)
+        if packet["time_ns"] < state["clock_ns"] - LATE_NS:
+            state["era"] += 1
+            state["clock_ns"] = packet["time_ns"]
+        elif packet["time_ns"] > state["clock_ns"]:
+            state["clock_ns"] = packet["time_ns"]
+        packet["era"] = state["era"]
+        if not state["two_way"]:
+            place = np.int64(packet["flow"]) & len(senders) - 1
+            state["two_way"] = senders[place] == packet["flow"] ^ np.uint64(1 - packet["side"])
+            senders[place] = packet["flow"] ^ np.uint64(packet["side"])
+
+
+@inner
+def _is_copy(packet: Any, originals: np.ndarray) -> bool:
+    place = _find(originals, packet["content"], packet["time_ns"], DUPLICATE_NS)
+    if place == NOT_FOUND:
+        _remember(originals, packet["content"], packet, False)
+        return False
+    originals[place]["key"] = 0  # each original excuses one copy, so a flood of identical packets survives
+    return True
+
+
+@inner
+def _join_fragments(packet: Any, first_fragments: np.ndarray) -> None:
+    if packet["carrier"]:
+        _remember(first_fragments, packet["carrier"], packet, True)
+    if packet["fragment_offset"]:
+        place = _find(first_fragments, packet["datagram"], packet["time_ns"], FRAGMENT_NS)
+        if place == NOT_FOUND:
+            return
+        first = first_fragments[place]
+        if first["tunnel"]:  # the rest of an inner packet that has been used already
+            packet["skip"] = Skip.TUNNEL_FRAGMENT
+        packet["src_port"], packet["dst_port"] = first["src_port"], first["dst_port"]
+        packet["protocol"] = first["protocol"]
+    elif packet["datagram"]:
+        _remember(first_fragments, packet["datagram"], packet, False)
+
+
+@inner
+def _name_flow(packet: Any) -> None:
+    src = mix(mix(mix(packet["scope"], packet["src_high"]), packet["src_low"]), np.int64(packet["src_port"]))
+    dst = mix(mix(mix(packet["scope"], packet["dst_high"]), packet["dst_low"]), np.int64(packet["dst_port"]))
+    packet["side"] = src > dst
+    ends = mix(dst, src) if src > dst else mix(src, dst)
+    packet["flow"] = mix(ends, np.int64(packet["ip_version"]) << 8 | packet["protocol"])
+
+
+@inner
+def _bucket(key: Any) -> int:
+    return int(np.int64(key) & BUCKETS - 1) * BUCKET_SIZE
+
+
+@inner
+def _find(table: np.ndarray, key: Any, time_ns: int, within_ns: int) -> int:
+    """The place of the newest entry with this key and about this time."""
+    first = _bucket(key)
+    for place in range(first, first + BUCKET_SIZE):
+        if table[place]["key"] == key and -within_ns <= time_ns - table[place]["time_ns"] <= within_ns:
+            return place
+    return NOT_FOUND
+
+
+@inner
+def _remember(table: np.ndarray, key: Any, packet: Any, tunnel: bool) -> None:
+    first = _bucket(key)
+    for place in range(first + BUCKET_SIZE - 1, first, -1):
+        table[place] = table[place - 1]
+    entry = table[first]
+    entry["key"], entry["time_ns"], entry["tunnel"] = key, packet["time_ns"], tunnel
+    entry["src_port"], entry["dst_port"], entry["protocol"] = packet["src_port"], packet["dst_port"], packet["protocol"]

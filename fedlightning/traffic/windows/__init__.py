@@ -1,0 +1,1 @@
+"""Packets → labelled flow windows."""

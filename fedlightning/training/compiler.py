@@ -1,0 +1,78 @@
+"""The training step as one graph, traced from the eager one and compiled by Inductor."""
+
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fedlightning.models import Batch
+from fedlightning.runs.cache import cached_folder
+from fedlightning.training.step import Carry, Rates, Step
+
+log = logging.getLogger(__name__)
+
+
+_CPU_OPTIONS = {
+    "aot_inductor.precompile_headers": False,  # this and the next save seconds of a first run
+    "cpp.vec_isa_ok": True,
+    "realize_reads_threshold": 3,  # store a value that inner loops share, in place of working it out in each
+}
+
+Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
+
+
+def compile_step(step: Step, carry: Carry, batch: Batch, rates: Rates) -> Step:
+    """The step for arguments shaped like these. Models that differ only in the values of tensors share the work."""
+
+    def flat_step(*values: Tensor) -> tuple[Tensor, ...]:
+        held, given = len(carry.flat()), len(values) - len(rates)
+        return tuple(step(carry.like(values[:held]), Batch(*values[held:given]), Rates(*values[given:])).flat())
+
+    inputs = [value.clone() for value in (*carry.flat(), *batch, *rates)]
+    graph = make_fx(flat_step)(*inputs)
+    constants = _lift_constants(graph)
+    kernel = (_for_gpu if batch.x.is_cuda else _for_cpu)(graph, inputs + constants)
+    return lambda carry, batch, rates: carry.like(kernel([*carry.flat(), *batch, *rates, *constants]))
+
+
+def _for_gpu(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
+    log.info("Compiling the training step for the GPU, or taking it from Inductor's cache.")
+    compiled = torch.compile(graph.forward, fullgraph=True, dynamic=False)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # Inductor's advice to torch's developers
+        compiled(*inputs)
+    return lambda values: compiled(*values)
+
+
+def _for_cpu(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
+    """Ahead of time, as a library: it loads in milliseconds, where `torch.compile` takes seconds to find its cache."""
+
+    def build(folder: Path) -> None:
+        log.info("Compiling the training step. Later runs of this model take it from the cache.")
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from within torch
+            program = torch.export.export(graph, tuple(inputs))
+            torch._inductor.aoti_compile_and_package(
+                program, package_path=str(folder / "step.pt2"), inductor_configs=dict(_CPU_OPTIONS)
+            )
+
+    machine = [torch.__version__, dict(torch.cpu.get_capabilities()), torch.get_num_threads(), _CPU_OPTIONS]
+    key = [graph.code, [(value.dtype, value.shape, value.stride()) for value in inputs], machine]
+    package = cached_folder("steps", key, build) / "step.pt2"
+    return torch._C._aoti.AOTIModelPackageLoader(str(package), "model", True, 1, -1).run
+
+
+def _lift_constants(graph: fx.GraphModule) -> list[Tensor]:
+    """Make inputs of the tensors that the step holds itself, such as η and μ, and give their values."""
+    constants, last = [], graph.graph.find_nodes(op="placeholder")[-1]
+    for node in graph.graph.find_nodes(op="get_attr"):
+        constants.append(getattr(graph, node.target).clone())
+        with graph.graph.inserting_after(last):
+            last = graph.graph.placeholder(f"constant_{len(constants)}")
+        last.meta = node.meta
+        node.replace_all_uses_with(last)
+        graph.graph.erase_node(node)
+    graph.recompile()
+    return constants

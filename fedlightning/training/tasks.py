@@ -1,0 +1,51 @@
+"""What a client is asked to do, and whoever does it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fedlightning.dataset import Split
+from fedlightning.simulation import watchdog
+from fedlightning.strategies import ModelState, Update
+from fedlightning.training.placement import Group
+from fedlightning.training.resident import ResidentShards
+from fedlightning.training.settings import LocalSettings
+
+
+class Task(NamedTuple):
+    """A client's work in a round. `extras` are what the step adds to the gradient; all tasks have the same kinds."""
+
+    samples: int
+    settings: LocalSettings
+    seed: int
+    start: ModelState
+    extras: Mapping[str, Tensor] = {}
+    flips_labels: bool = False
+
+    @property
+    def steps(self) -> int:
+        return self.settings.steps(self.samples)
+
+
+class Trainer(Protocol):
+    def train(self, groups: Sequence[Group], tasks: Mapping[int, Task], rate: float) -> dict[int, Update]:
+        """The updates of the groups' clients, each with a fresh optimiser."""
+
+
+def begin(data: ResidentShards, group: Group, tasks: Sequence[Task], classes: int) -> tuple[Tensor, Tensor]:
+    """The group's training samples, one client after another. Also seeds a model that draws its own random numbers."""
+    mark_training(data, group)
+    device, (x, y) = data.device, data.get(group, Split.TRAIN)
+    own = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    own.manual_seed(tasks[0].seed + 1)
+    if any(task.flips_labels for task in tasks):
+        parts = zip(y.split([task.samples for task in tasks]), tasks, strict=True)
+        y = torch.cat([(part + int(task.flips_labels)) % classes for part, task in parts])
+    return x, y
+
+
+def mark_training(data: ResidentShards, group: Group) -> None:
+    names = ", ".join(repr(data.shards[client].name) for client in group)
+    watchdog.mark(f"training the client {names}", computing=True)
