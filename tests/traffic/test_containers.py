@@ -139,3 +139,16 @@ def test_simple_old_and_unknown_blocks(chunk):
     file += wire.block(3, struct.pack("<I", len(second)) + second)
     file += wire.block(2, struct.pack("<HH4I", 0, 9, *divmod(T0 + 1, 2**32), len(third), len(third)) + third)
     assert_holds(wire.read(file, chunk)[0], [(T0, first), (T0, second), (T0 + 1, third)])
+
+
+def test_damage_is_known_while_reading_and_a_cut_off_end_is_none():
+    reader = wire.CaptureReader()
+    batches = reader.read(wire.Trickle(wire.pcap(RECORDS) + bytes(64), 1 << 20), "test.pcap")
+    assert [(len(batch), len(reader.damage)) for batch in batches] == [(30, 0), (0, 1)]
+    assert wire.read(wire.pcap(RECORDS)[:-1])[1].damage == []
+
+
+def test_unreadable_packets_are_counted_apart_from_harmless_ones():
+    arp, cut = wire.ethernet((0x0806, bytes(28))), wire.frame()[:20]
+    tally = wire.read(wire.pcap(wire.spaced([arp, cut, cut, wire.frame()])))[1].tally
+    assert (tally.packets, tally.used, tally.unreadable) == (4, 1, 2)

@@ -43,6 +43,10 @@ class Skip(IntEnum):
     TOO_MANY_FLOWS = 9
 
 
+# Packets that may hide an attack. The others that are skipped are harmless, as ARP is, or have been used once already.
+UNREADABLE = (Skip.TRUNCATED, Skip.MALFORMED, Skip.UNKNOWN_LINK_TYPE, Skip.BAD_TIME, Skip.TUNNEL_TOO_DEEP)
+
+
 # The innermost IP packet of a frame. A field of a header that the packet lacks is 0, and a port `NO_PORT`.
 PACKET = np.dtype(
     [

@@ -12,11 +12,11 @@ import numpy as np
 
 from fedlightning.display import printable
 from fedlightning.errors import UserError
-from fedlightning.traffic.capture.compression import BrokenStream, plain_chunks
+from fedlightning.traffic.capture.compression import CUT_OFF, BrokenStream, plain_chunks
 from fedlightning.traffic.capture.containers import NotACapture, read_frames
 from fedlightning.traffic.capture.decode import decode
 from fedlightning.traffic.capture.links import LINK_NAMES
-from fedlightning.traffic.capture.packets import Skip
+from fedlightning.traffic.capture.packets import PACKET, UNREADABLE, Skip
 from fedlightning.traffic.capture.tracking import Tracker
 
 
@@ -35,6 +35,11 @@ class Tally:
     @property
     def used(self) -> int:
         return self.outcomes[Skip.NONE]
+
+    @property
+    def unreadable(self) -> int:
+        """Packets skipped for one of the `UNREADABLE` reasons."""
+        return sum(self.outcomes[reason] for reason in UNREADABLE)
 
     @property
     def skipped(self) -> dict[str, int]:
@@ -57,10 +62,17 @@ def account(used: int, skipped: dict[str, int], steps_back: int) -> str:
 
 
 class CaptureReader:
-    """Reads the parts of one capture in turn. A batch has a record for every frame; `skip` is 0 in those to use."""
+    """Reads the parts of one capture in turn. A batch has a record for every frame; `skip` is 0 in those to use.
+
+    Attributes:
+        tally: the packets so far. Its `used` and `unreadable` may be read from another thread.
+        damage: a sentence for each damaged place so far, such as a bad record or corrupt compression. It only grows,
+            and a batch, perhaps an empty one, follows each entry at once. A file that is cut off is not damaged.
+    """
 
     def __init__(self) -> None:
         self.tally = Tally()
+        self.damage: list[str] = []
         self._tracker = Tracker()
         self._broken: list[str] = []
 
@@ -83,6 +95,9 @@ class CaptureReader:
         except BrokenStream as problem:
             whole = self.tally.packets - before
             self._broken.append(f"{name} {problem} after {whole:,} whole packets; those are kept.")
+            if str(problem) != CUT_OFF:
+                self.damage.append(self._broken[-1])
+                yield np.empty(0, PACKET)
         except NotACapture as problem:
             raise UserError(
                 f"{name} {problem}. Give a pcap or pcapng file, plain or packed with gzip, bzip2, xz, zstd or lz4; "
