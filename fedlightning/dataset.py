@@ -1,6 +1,7 @@
 """What a data source gives: labelled samples, before any split or scaling."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
@@ -14,6 +15,14 @@ BENIGN = "benign"
 WINDOW_CLASSES = (BENIGN, "attack")
 SIMULATED_LABELS = ("benign (simulated)", "flood (simulated)")  # of windows that are added to real ones
 HARMLESS_LABELS = (BENIGN, SIMULATED_LABELS[0])
+# What data sets call the class that is no attack, the clearest name first. Zeek-style logs write a dash.
+BENIGN_NAMES = (BENIGN, "normal", "legitimate", "clean", "baseline", "background", "none", "0", "-")
+
+
+def benign_class(classes: Sequence[str]) -> str | None:
+    """The class that is no attack, judged by its name. Letter case and a final "traffic" do not count."""
+    by_name = {re.sub(r"[ _-]?traffic$", "", name.casefold()): name for name in reversed(classes)}
+    return next((by_name[name] for name in BENIGN_NAMES if name in by_name), None)
 
 
 class Split(IntEnum):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from fedlightning.dataset import BENIGN, Dataset, Names, Source
+from fedlightning.dataset import BENIGN, BENIGN_NAMES, Dataset, Names, Source, benign_class
 from fedlightning.errors import UserError, require
 from fedlightning.synthetic.mixing import mixed_windows
 from fedlightning.traffic.capture.inspection import inspect, render_text
@@ -15,8 +15,6 @@ from fedlightning.traffic.windows.sites_file import EXAMPLE, Entry, read_sites_f
 
 CAPTURES_SHOWN = 3
 MAX_EPISODES = 100_000
-# Labels whose writer most likely meant no attack.
-HARMLESS_WORDS = (BENIGN, IGNORE, "normal", "clean", "legitimate", "background", "baseline")
 SIMILARITY = 0.8
 
 
@@ -91,7 +89,8 @@ def _holdings(entry: Entry) -> str:
 def _doubts(entries: list[Entry], labels: tuple[str, ...]) -> Iterator[str]:
     """What is legal in a sites file but seldom meant."""
     for label in labels:
-        if label != BENIGN and get_close_matches(label.lower(), HARMLESS_WORDS, cutoff=SIMILARITY):
+        misspelt = get_close_matches(label.lower(), (*BENIGN_NAMES, IGNORE), cutoff=SIMILARITY)
+        if label != BENIGN and (misspelt or benign_class([label])):
             yield f"the label {label!r} counts as an attack type. Only `{BENIGN}` and `{IGNORE}` do not."
     owners: dict[Path, str] = {}
     for entry in entries:

@@ -56,6 +56,11 @@ class Table(Source):
     decimal: Literal[".", ","] | None = None
     text_encoding: str = "utf-8"
 
+    @property
+    def names_clients(self) -> bool:
+        """Whether a setting says which client each row belongs to."""
+        return bool(self.client_column)
+
     def load(self, seed: int) -> Dataset:
         schema = self.own_schema()
         if not self.path:

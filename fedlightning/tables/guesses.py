@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fedlightning.dataset import Names
+from fedlightning.dataset import Names, benign_class
 from fedlightning.tables.cells import IPV4, Column
 
 MAX_CATEGORIES = 100_000
@@ -27,7 +27,6 @@ _STAMP_WORDS = {"timestamp", "stamp", "datetime", "date", "ts", "epoch"}
 _TIME_WORDS = {"time", "day", "stime", "ltime", "created", "updated"}
 _LABEL_WORDS = {"label", "labels", "class", "attack", "category", "subcategory", "cat", "type", "target", "result"}
 _LABEL_WORDS |= {"anomaly", "malicious", "threat", "outcome", "family", "y"}
-_NORMAL_CLASSES = {"normal", "benign", "none", "0"}
 
 
 def reason_to_leave_out(name: str, column: Column, label: Names) -> str | None:
@@ -96,7 +95,7 @@ def _copies_label(words: list[str], column: Column, label: Names) -> bool:
         return gives_class or follows_class
     if gives_class:
         return not column.numeric
-    normal = np.array([name.casefold() in _NORMAL_CLASSES for name in label.names])
+    normal = np.array(label.names) == benign_class(label.names)
     binary = np.stack([counts[:, normal].sum(1), counts[:, ~normal].sum(1)], 1)
     return _predicts(binary) and _predicts(binary.T)
 
