@@ -1,17 +1,27 @@
-"""Folders that are built once for given inputs and settings, and appear whole or not at all."""
+"""Private folders that are built once for given inputs and settings, and checked before each use."""
 
 import hashlib
 import json
+import logging
 import os
 import shutil
+import stat
 from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 
+import xxhash
 from filelock import FileLock
 
 import fedlightning
 from fedlightning.dataset import Dataset
+from fedlightning.errors import require
+
+log = logging.getLogger(__name__)
+
+_KINDS = ("datasets", "steps", "simulated-plant", "inductor")
+_OTHERS = stat.S_IRWXG | stat.S_IRWXO
+_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
 def cache_root() -> Path:
@@ -20,14 +30,28 @@ def cache_root() -> Path:
     return Path(os.environ.get("FEDLIGHTNING_CACHE") or user_cache / "fedlightning")
 
 
+def private_folder(kind: str) -> Path:
+    """The cache's folder for one kind of entry. Only this user can read or change what lies in it."""
+    root = cache_root()
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if os.name == "posix":
+        _protect(root, {kind, *_KINDS})
+    (root / kind).mkdir(mode=0o700, exist_ok=True)
+    return root / kind
+
+
 def cached_folder(kind: str, key: object, build: Callable[[Path], None]) -> Path:
-    """The folder for `key`, which `build` fills if it is not there. `key` is JSON, or values whose repr says it all."""
+    """The folder for `key`, which `build` fills if it is missing or damaged.
+
+    `key` is JSON, or values whose repr says it all.
+    """
     digest = hashlib.sha256(json.dumps(key, default=repr).encode()).hexdigest()[:32]
-    folder = cache_root() / kind / digest
-    if not folder.is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if not folder.is_dir():
+    folder = private_folder(kind) / digest
+    if not _is_intact(folder):
+        with FileLock(folder.with_suffix(".lock"), mode=0o600):
+            if not _is_intact(folder):
+                if folder.exists():
+                    log.warning("The cache's entry %s is damaged or no longer private. Building it again.", folder)
                 _build_whole(folder, build)
     return folder
 
@@ -55,15 +79,71 @@ def _file_identity(path: Path) -> list[object]:
     return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
+def _protect(root: Path, kinds: set[str]) -> None:
+    """Close the cache's folders to others, or refuse them. A root that also holds other things keeps its mode."""
+    advice = "Set FEDLIGHTNING_CACHE to a folder that only you can change."
+    if _is_mine(root.stat()) and {path.name for path in root.iterdir()} <= kinds:
+        _close(root)
+    status = root.stat()
+    require(_is_mine(status) or status.st_uid == 0, f"The cache {root} belongs to another user. {advice}")
+    sticky = status.st_mode & stat.S_ISVTX  # as in /tmp, where nobody can move another's folder
+    require(bool(sticky) or not status.st_mode & _OTHERS_WRITE, f"Others can write to the cache {root}. {advice}")
+    for folder in filter(Path.exists, (root / kind for kind in kinds)):
+        mine = _is_mine(folder.lstat()) and _is_mine(folder.stat())
+        require(mine, f"The cache's folder {folder} belongs to another user. {advice}")
+        _close(folder)
+        require(not folder.stat().st_mode & _OTHERS, f"The disk cannot keep the cache {folder} private. {advice}")
+
+
+def _is_mine(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid()
+
+
+def _close(path: Path) -> None:
+    """Take all rights from the group and from others."""
+    if (mode := path.stat().st_mode) & _OTHERS:
+        path.chmod(stat.S_IMODE(mode) & ~_OTHERS)
+
+
+def _is_intact(folder: Path) -> bool:
+    """Whether the entry is as it was built, and nobody else could have written it or its checksums."""
+    stored = folder.with_suffix(".checksums")
+    try:
+        for status in map(Path.lstat, [stored, folder, *folder.rglob("*")]):
+            if os.name == "posix" and (not _is_mine(status) or status.st_mode & _OTHERS_WRITE):
+                return False
+        return stored.read_bytes() == _checksums(folder)
+    except OSError:
+        return False
+
+
+def _checksums(folder: Path) -> bytes:
+    """A line for each file. XXH3 is about as fast as reading, and every command goes on to read all samples anyway."""
+    lines = [folder.stem]
+    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        with path.open("rb") as file:
+            checksum = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+        lines.append(f"{checksum.hexdigest()} {path.relative_to(folder).as_posix()}")
+    return "\n".join(lines).encode()
+
+
 def _build_whole(folder: Path, build: Callable[[Path], None]) -> None:
-    partial = folder.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)  # a killed process may have left one
+    partial, checksums = folder.with_suffix(".partial"), folder.with_suffix(".checksums")
+    for leftover in (checksums, folder, partial):  # of a damaged entry, or of a killed process
+        _remove(leftover)
     partial.mkdir()
     try:
         build(partial)
-        for file in filter(Path.is_file, partial.rglob("*")):
-            with file.open("r+b") as written:
-                os.fsync(written.fileno())
-        partial.rename(folder)
+        checksums.write_bytes(_checksums(partial))
+        for path in [checksums, partial, *partial.rglob("*")]:
+            _close(path)
+        partial.rename(folder)  # without fsync: the checksums show what a power cut has lost
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        _remove(partial)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """The training step as one graph, traced from the eager one and compiled by Inductor."""
 
 import logging
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fedlightning.models import Batch
-from fedlightning.runs.cache import cached_folder
+from fedlightning.runs.cache import cached_folder, private_folder
 from fedlightning.training.step import Carry, Rates, Step
 
 log = logging.getLogger(__name__)
@@ -29,8 +30,8 @@ def compile_step(step: Step, carry: Carry, batch: Batch, rates: Rates) -> Step:
     """The step for arguments shaped like these. Models that differ only in the values of tensors share the work."""
 
     def flat_step(*values: Tensor) -> tuple[Tensor, ...]:
-        held, given = len(carry.flat()), len(values) - len(rates)
-        return tuple(step(carry.like(values[:held]), Batch(*values[held:given]), Rates(*values[given:])).flat())
+        start, end = len(carry.flat()), len(values) - len(rates)  # of the batch
+        return tuple(step(carry.like(values[:start]), Batch(*values[start:end]), Rates(*values[end:])).flat())
 
     inputs = [value.clone() for value in (*carry.flat(), *batch, *rates)]
     graph = make_fx(flat_step)(*inputs)
@@ -41,6 +42,8 @@ def compile_step(step: Step, carry: Carry, batch: Batch, rates: Rates) -> Step:
 
 def _for_gpu(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
     log.info("Compiling the training step for the GPU, or taking it from Inductor's cache.")
+    # By default that cache lies in the shared temporary folder, under a name that anyone could take first.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(private_folder("inductor"))
     compiled = torch.compile(graph.forward, fullgraph=True, dynamic=False)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # Inductor's advice to torch's developers
         compiled(*inputs)
@@ -51,8 +54,13 @@ def _for_cpu(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
     """Ahead of time, as a library: it loads in milliseconds, where `torch.compile` takes seconds to find its cache."""
 
     def build(folder: Path) -> None:
+        from torch._inductor.utils import fresh_cache
+
         log.info("Compiling the training step. Later runs of this model take it from the cache.")
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from within torch
+        with (
+            fresh_cache(),  # a private folder for sources and object files, which is deleted afterwards
+            warnings.catch_warnings(action="ignore", category=FutureWarning),  # from within torch
+        ):
             program = torch.export.export(graph, tuple(inputs))
             torch._inductor.aoti_compile_and_package(
                 program, package_path=str(folder / "step.pt2"), inductor_configs=dict(_CPU_OPTIONS)
