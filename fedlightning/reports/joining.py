@@ -23,16 +23,17 @@ def joining_rows(results: Results, most_clients: int) -> list[dict[str, Cell]]:
 
 
 def _compared(client: str, joined: Row, alone: Row) -> dict[str, Cell]:
-    own = at("clients", client, "balanced_accuracy")
-    at_home, abroad = paired_difference(joined, alone, own), paired_difference(joined, alone, _on_global_test(client))
+    on_client_test = at("clients", client, "balanced_accuracy")
+    client_gap = paired_difference(joined, alone, on_client_test)
+    global_gap = paired_difference(joined, alone, _on_global_test(client))
     return {
         "": client,
         "joining with": joined.label,
-        "alone": alone.spread(own),
-        "own test": at_home,
-        "better there?": _verdict(at_home),
-        "global test": abroad,
-        "better overall?": _verdict(abroad),
+        "alone": alone.spread(on_client_test),
+        "own test": client_gap,
+        "better there?": _verdict(client_gap),
+        "global test": global_gap,
+        "better overall?": _verdict(global_gap),
     }
 
 

@@ -1,5 +1,6 @@
 """`report`: one page that needs no other file, with its tables and plots as files beside it."""
 
+import logging
 from base64 import b64encode
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +11,11 @@ from fedlightning.display import printable
 from fedlightning.errors import require
 from fedlightning.reports import formats, tables
 from fedlightning.reports.figures import plots
+from fedlightning.reports.paths import without_paths
 from fedlightning.reports.results import read_results
 from fedlightning.runs.folder import require_no_links, write_whole
+
+log = logging.getLogger(__name__)
 
 
 def report(folder: str | Path, target: float | None = None) -> Path:
@@ -24,7 +28,10 @@ def report(folder: str | Path, target: float | None = None) -> Path:
     require(target is None or 0 < target <= 1, f"target is {target}; it must be an accuracy above 0, up to 1.")
     folder, results = Path(folder), read_results(Path(folder))
     require_no_links(folder)
-    results = replace(results, target=target or results.target)
+    results = without_paths(replace(results, target=target or results.target))
+    identical = tables.identical_warnings(results)
+    for warning in identical:
+        log.warning("%s", warning)
     scores, audit = tables.score_tables(results), tables.audit_tables(results)
     confusions, figures = tables.confusion_tables(results), plots(results)
 
@@ -40,7 +47,7 @@ def report(folder: str | Path, target: float | None = None) -> Path:
     environment.filters |= {"base64": lambda content: b64encode(content).decode(), "printable": printable}
     page = environment.get_template("page.html").render(
         results=results,
-        warnings=tables.audit_warnings(results),
+        warnings=[*identical, *tables.audit_warnings(results)],
         scores=scores,
         figures=figures,
         audit=audit,

@@ -1,6 +1,8 @@
 """A run's or a study's stored metrics, as rows of runs. A lone run is a study of one row and one seed."""
 
+import json
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -47,6 +49,7 @@ class Row:
     factor: str = ""
     value: str = ""
     base: bool = False  # the value is the base config's own
+    arms: tuple[str, ...] = ()  # the folders of its runs; rows with the same settings share them
 
     @property
     def all_runs(self) -> list[Metrics]:
@@ -88,7 +91,13 @@ class Quote:
 
 @dataclass(frozen=True)
 class Results:
-    """`missing` says of each run that has no metrics why not. `quotes` come with whether their data are ours."""
+    """What a report shows.
+
+    Attributes:
+        settings: The resolved config, as YAML.
+        missing: Why a run has no metrics, by its name.
+        quotes: Each table from a paper, and whether it was measured on the same data set.
+    """
 
     title: str
     simulated: bool
@@ -101,6 +110,16 @@ class Results:
     @property
     def partly_simulated(self) -> bool:
         return any(metrics.get("simulated_added") for row in self.rows for metrics in row.all_runs)
+
+    @property
+    def identical_rows(self) -> list[list[str]]:
+        """The labels of rows that have different settings, and yet the same results on every seed."""
+        labels: dict[str, dict[tuple[str, ...], str]] = defaultdict(dict)
+        for row in self.rows:
+            if row.arms and row.runs:
+                outcomes = {seed: list(map(_outcome, parts)) for seed, parts in row.runs.items()}
+                labels[json.dumps(outcomes)].setdefault(row.arms, row.label)
+        return [list(by_arms.values()) for by_arms in labels.values() if len(by_arms) > 1]
 
     @property
     def factors(self) -> dict[str, list[Row]]:
@@ -187,7 +206,8 @@ def _read_study(folder: StudyFolder) -> Results:
                 runs[seed] = _joined([(run.read_metrics(), alone) for run, alone in parts])
         setting = _setting(row["factor"], row["value"])
         label = setting if one_method and setting else ", ".join(filter(None, (setting, row["method"])))
-        rows.append(Row(label, row["method"], runs, row["factor"], row["value"], row["base"]))
+        arms = tuple(part["folder"] for part in row["parts"])
+        rows.append(Row(label, row["method"], runs, row["factor"], row["value"], row["base"], arms))
 
     quotes = [Quote(**quote) for quote in study["quoted"]]
     shown = [quote for quote in quotes if quote.config == study["base"]] or quotes
@@ -201,9 +221,16 @@ def _read_study(folder: StudyFolder) -> Results:
 
 
 def _joined(parts: list[tuple[Metrics, str | None]]) -> list[Metrics]:
-    """Where each client trained alone, a client's score is its own model's, and no round is the row's."""
-    own = {alone: metrics["clients"][alone] for metrics, alone in parts if alone in metrics["clients"]}
-    return [metrics | ({"clients": own, "history": [], "alone": alone} if own else {}) for metrics, alone in parts]
+    """Runs in which each client trained alone: each client is scored by its run, and the row has no history."""
+    clients = {alone: metrics["clients"][alone] for metrics, alone in parts if alone in metrics["clients"]}
+    return [
+        metrics | ({"clients": clients, "history": [], "alone": alone} if clients else {}) for metrics, alone in parts
+    ]
+
+
+def _outcome(metrics: Metrics) -> list[Any]:
+    """A run's scores and losses, which any change of its weights would move."""
+    return [metrics["test"], metrics["clients"], [entry["validation"] for entry in metrics["history"]]]
 
 
 def _means_over_unseen(rows: list[Row]) -> list[Row]:

@@ -17,13 +17,13 @@ _SHARE_OF_ERRORS = 0.5  # that knowing the source file must remove, for a warnin
 
 
 def score_tables(results: Results) -> list[Table]:
-    """Ours, each followed by those that a paper printed for it."""
+    """The measured tables, each followed by those that a paper printed for it."""
     joining = _table(
         results, "joining", "Did joining beat training alone?", NOTE, joining_rows(results, _COLUMNS_SHOWN)
     )
-    ours = [global_table(results), joining, _differences(results), *_clients(results), _personal(results)]
-    ours += [_classes(results), _rounds(results)]
-    tables = [table for own in ours for table in _with_quotes(own, results)]
+    measured = [global_table(results), joining, _differences(results), *_clients(results), _personal(results)]
+    measured += [_classes(results), _rounds(results)]
+    tables = [shown for table in measured for shown in _with_quotes(table, results)]
     return [table for table in tables if len(table.columns) > 1]
 
 
@@ -63,6 +63,14 @@ def audit_tables(results: Results) -> list[Table]:
         "on the one feature that does best in validation."
     )
     return [copied, _table(results, "shortcuts", "Shortcuts", note, shortcuts, dict.fromkeys(counts, 0))]
+
+
+def identical_warnings(results: Results) -> list[str]:
+    return [
+        f"The rows {' and '.join(map(repr, labels))} have identical results on every seed. "
+        "The settings in which they differ had no effect."
+        for labels in results.identical_rows
+    ]
 
 
 def audit_warnings(results: Results) -> list[str]:
@@ -184,7 +192,7 @@ def _with_quotes(table: Table, results: Results) -> list[Table]:
             data = f"{quote.data} ({'its own sample and split' if same_data else 'other data'})"
             if table.name != "by_client":
                 printed = {label: values[0] for label, values in quote.rows.items()}
-                rows = [row | {f"paper's accuracy, {data}": printed.get(_plain(row))} for row in table.rows]
+                rows = [row | {f"paper's accuracy, {data}": printed.get(_label_in_paper(row))} for row in table.rows]
                 table = replace(table, rows=rows)
             rows = [
                 {"": label, **dict(zip(quote.columns, values, strict=True))} for label, values in quote.rows.items()
@@ -194,13 +202,13 @@ def _with_quotes(table: Table, results: Results) -> list[Table]:
     return [table, *quoted]
 
 
-def _plain(row: dict[str, Cell]) -> str:
+def _label_in_paper(row: dict[str, Cell]) -> str:
     """A row's label without a remark in brackets, as a paper has it."""
     return str(row[""]).partition(" (")[0]
 
 
 def _audited(results: Results) -> list[Row]:
-    """The data depend on the setting at most, so one method's rows tell all."""
+    """The first method's rows, without those whose audit repeats an earlier one's."""
     rows = [row for row in results.rows if row.method == results.rows[0].method]
     return list({repr([metrics["audit"] for metrics in row.all_runs]): row for row in reversed(rows)}.values())[::-1]
 

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from fedlightning.config.settings import Config
 from fedlightning.datamodules.clients import Clients
 from fedlightning.dataset import BENIGN, SIMULATED_LABELS
 from fedlightning.errors import UserError
+from fedlightning.studies.effects import Candidate, require_effects, require_used
 from fedlightning.studies.study import EACH, Settings, Study
 
 _SLUG_LENGTH = 60
@@ -32,21 +35,29 @@ class Arms:
     path: Path
     allow_import: Sequence[str]
     folders: dict[str, tuple[str, Settings]] = field(default_factory=dict)
+    _resolved: dict[str, tuple[Config, dict[str, Any]]] = field(default_factory=dict)
 
     def rows(self, study: Study) -> list[dict[str, Any]]:
         """The rows as `study.json` stores them. Every arm's settings are checked on the way."""
         rows = []
+        compared: dict[tuple[str, ...], dict[str, Candidate]] = defaultdict(dict)
         for factor, value, varied in self._settings(study):
-            for method, own in study.methods.items():
-                settings = own | varied
+            for method, method_settings in study.methods.items():
+                settings = method_settings | varied
                 name = f"{method} {factor} {value}" if factor else method
                 try:
                     parts = [{"folder": self._add(f"{name} {client or ''}", settings | alone), "alone": client}
                              for client, alone in self._parts(settings)]  # fmt: skip
-                    at_base = bool(factor) and self._digest(settings) == self._digest(own)
+                    at_base = bool(factor) and self._digest(settings) == self._digest(method_settings)
                 except UserError as error:
                     raise UserError(f"In the study's row {name!r}: {error}") from error
+                candidate = self._candidate(settings)
+                if factor and len(study.vary[factor]) == 1:  # there is no other value to compare with
+                    require_used(f"row {name!r}", candidate, self._candidate(method_settings))
+                compared["values", factor, method][name] = compared["methods", factor, str(value)][name] = candidate
                 rows.append({"method": method, "factor": factor, "value": str(value), "base": at_base, "parts": parts})
+        for group in compared.values():
+            require_effects(group)
         return rows
 
     def _settings(self, study: Study) -> Iterator[tuple[str, Any, Settings]]:
@@ -72,6 +83,10 @@ class Arms:
         config = self._resolve(settings)[0]
         return config.deal(config.data.load(config.seed))
 
+    def _candidate(self, settings: Settings) -> Candidate:
+        config, resolved = self._resolve(settings)
+        return Candidate(config, flatten(resolved), cache(lambda: config.data.load(config.seed)))
+
     def _add(self, name: str, settings: Settings) -> str:
         digest = self._digest(settings)
         slug = "-".join(re.findall(r"[a-z0-9_]+", name.lower()))[:_SLUG_LENGTH]
@@ -83,4 +98,6 @@ class Arms:
         return hashlib.sha256(json.dumps(changes, sort_keys=True, default=str).encode()).hexdigest()[:8]
 
     def _resolve(self, settings: Settings) -> tuple[Config, dict[str, Any]]:
-        return resolve_config(self.base, settings, self.allow_import, self.path)
+        if (key := repr(settings)) not in self._resolved:
+            self._resolved[key] = resolve_config(self.base, settings, self.allow_import, self.path)
+        return self._resolved[key]

@@ -44,7 +44,7 @@ def read_study(path: Path, allow_import: Sequence[str]) -> Study:
         f"It has {', '.join(map(str, stored))}.",
     )
     for key in ("bases", "methods"):
-        named = dict.fromkeys(stored[key]) if key == "bases" and _texts(stored[key]) else stored[key]
+        named = dict.fromkeys(stored[key]) if key == "bases" and _is_list_of_texts(stored[key]) else stored[key]
         require(
             isinstance(named, dict) and bool(named),
             f"{path}: {key} must give each of its names some settings, or {{}}.",
@@ -59,10 +59,10 @@ def read_study(path: Path, allow_import: Sequence[str]) -> Study:
         if isinstance(values, dict) and values:  # named cases, each with its settings
             study.vary[factor] = {name: _checked(each or {}, allow_import, path) for name, each in values.items()}
             continue
-        each = values == EACH and factor in ("control.unseen_client", "control.unseen_attack")
+        for_each = values == EACH and factor in ("control.unseen_client", "control.unseen_attack")
         listed = isinstance(values, list) and 0 < len(values) == len(set(map(str, values)))
-        require(each or listed, f"{path}: vary must give {factor} a list of different values.")
-        for value in [None] if each else values:
+        require(for_each or listed, f"{path}: vary must give {factor} a list of different values.")
+        for value in [None] if for_each else values:
             _checked({factor: value}, allow_import, path)
     require(
         isinstance(study.target, int | float) and 0 < study.target <= 1, f"{path}: target must be an accuracy, up to 1."
@@ -75,12 +75,12 @@ def read_study(path: Path, allow_import: Sequence[str]) -> Study:
     return study
 
 
-def _texts(value: Any) -> bool:
+def _is_list_of_texts(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def _checked(settings: Any, allow_import: Sequence[str], path: Path) -> Settings:
-    """They become flags, which may import anything, so they are held to what a config may do."""
+    """A study's settings are passed on as flags, which may import any class. So they get a config file's checks."""
     require(isinstance(settings, dict), f"{path}: {settings!r} must be settings, such as {{strategy: FedAvg}}.")
     known = {each.name for each in fields(Config)} - {"seed", "accelerator", "devices", "threads"}
     for key in map(str, settings):

@@ -70,8 +70,8 @@ def sweep(
     }
     fit_arm = partial(fit, folder.base, resume=True, quiet=True, allow_import=allow_import)
     tasks = {
-        folder.name_of(run): partial(fit_arm, own | {"seed": seed, "devices": 1}, out=run.path)
-        for name, own in arms.folders.values()
+        folder.name_of(run): partial(fit_arm, arm | {"seed": seed, "devices": 1}, out=run.path)
+        for name, arm in arms.folders.values()
         for seed in manifest["seeds"]
         if not (run := folder.run(name, seed)).metrics.exists()
     }
@@ -92,9 +92,8 @@ def sweep(
                 f"{len(tasks):,} runs to do and {finished:,} finished, from {settings.name}, on {devices} × {kind}."
             )
             for count, (name, failure) in enumerate(outcomes, 1):
-                log.info(
-                    f"{count:>{len(str(len(tasks)))}}/{len(tasks)}  {name}{f' failed: {failure}' if failure else ''}"
-                )
+                outcome = f"{name} failed: {failure}" if failure else name
+                log.info("%*d/%d  %s", len(str(len(tasks))), count, len(tasks), outcome)
                 if failure:
                     manifest["failed"][name] = failure.splitlines()[-1]
                     _store(folder, manifest)
@@ -110,9 +109,9 @@ def _choose_base(
 ) -> tuple[Config, dict[str, Any], Clients]:
     """The first config that can read the data."""
     refusals: dict[str, str] = {}
-    for path, own in bases.items():
+    for path, changes in bases.items():
         try:
-            settings, resolved = load_config(path, [*as_flags(own), *as_flags(overrides)], allow_import)
+            settings, resolved = load_config(path, [*as_flags(changes), *as_flags(overrides)], allow_import)
             clients = settings.deal(settings.data.load(settings.seed))
         except UserError as error:
             refusals.setdefault(str(error).replace(path, "the base config"), Path(path).name)

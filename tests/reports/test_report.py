@@ -17,6 +17,7 @@ from fedlightning.cli import main
 from fedlightning.display import printable
 from fedlightning.reports import formats, tables
 from fedlightning.reports.formats import Difference, Table
+from fedlightning.reports.paths import without_paths
 from fedlightning.reports.results import Quote, Results, Row, Spread, at
 from tests.samples import write_table
 from tests.test_commands import TABLE
@@ -69,6 +70,37 @@ def test_a_fit_leaves_one_self_contained_page_in_which_names_are_text(run):
         assert ElementTree.fromstring(base64.b64decode(source.removeprefix("data:image/svg+xml;base64,"))).tag.endswith(
             "svg"
         )
+
+
+def test_the_page_names_the_data_but_not_their_folder(run):
+    page = (run / "report.html").read_text()
+    assert "path: …/rows.csv" in page
+    assert run.parents[1].name not in page
+
+
+def shown(text):
+    return without_paths(Results(text, False, "{}", [])).title
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("No such file: '/home/ann/x.csv'", "No such file: '…/x.csv'"),
+        ("/home/ann/x.csv is not in /srv/plant 7/y.", "…/x.csv is not in …/y."),
+        ("['/a/b/x', '/a/c/x']", "['…/b/x', '…/c/x']"),
+        ("path=/home/ann/data/", "path=…/data"),
+        ("file:///home/ann/x", "file:…/x"),
+        (r"C:\Users\Ann Lee\x.csv or \\host\share\y", "…/x.csv or …/y"),
+        *((text, text) for text in ("TCP/IP/UDP", "a / b / c", "<b>x</b> y/z", "https://example.org/a/b", "runs/a/b")),
+    ],
+)
+def test_an_absolute_path_is_cut_to_its_end_and_other_text_stays(text, expected):
+    assert shown(text) == expected
+
+
+@given(st.lists(st.from_regex(r"[aé._][a é.,'()-]*[aé.)]", fullmatch=True), min_size=1, max_size=4))
+def test_no_folder_of_a_path_shows(folders):
+    assert shown(f"Cannot read /{'/'.join(folders)}/x.csv: gone") == "Cannot read …/x.csv: gone"
 
 
 def test_the_tables_hold_the_runs_figures(run):

@@ -1,5 +1,6 @@
 """`sweep`, as users call it."""
 
+import html
 import json
 import os
 import shutil
@@ -11,12 +12,16 @@ import psutil
 import pytest
 import torch
 import yaml
+from lightning import LightningModule
 
 import fedlightning
 from fedlightning.cli import main
 from fedlightning.errors import UserError
 from fedlightning.reports.results import read_results
 from fedlightning.simulation.ranks import pinned_threads
+from fedlightning.studies.arms import Arms
+from fedlightning.studies.study import read_study
+from fedlightning.studies.sweep import _choose_base
 from fedlightning.training.trainer import LocalTrainer
 from tests.samples import write_table, write_window_folders
 from tests.test_commands import CONFIGS, FLAD, SMALL_RBTNET, assert_same_result, flags
@@ -32,6 +37,11 @@ STUDY = {
     },
 }
 TWO_METHODS = {"methods": {"small": {"model": "MLP", "model.hidden": 3}, "large": {"model": "MLP"}}}
+
+
+class Linear(LightningModule):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
 
 
 def write_study(folder, **changes):
@@ -165,6 +175,60 @@ def test_a_mistake_in_a_study_is_refused_before_anything_is_written(small, tmp_p
     assert not (tmp_path / "out").exists()
 
 
+def varying(key, values, **method):
+    return {"methods": {"a": {name.replace("__", "."): value for name, value in method.items()}}, "vary": {key: values}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        (varying("local.epochs", [1, 2], strategy="FLAD"), "local.epochs has no effect .* FLAD sets"),
+        (varying("participation", [0.25], strategy="FLAD"), "participation has no effect .* FLAD chooses"),
+        (varying("participation", [0.5, 1], control__pooled=True), "one client trains"),
+        (varying("encoding.categories", ["code", "one_hot"]), "only table rows"),
+        (varying("split.test", [0.1, 0.2]), "their own split"),
+        (varying("model.eta", [0.1, 0.2], model__graphs=False), "model.graphs is false"),
+        (varying("strategy", ["FedAvg", "FedProx"], reference="tree"), "strategy has no effect .* reference model"),
+        (varying("faults.scale", [1, 2]), "faults.bad_clients is 0"),
+        (varying("faults.scale", [1, 2], faults__bad_clients=0.5), "flip_labels"),
+        (varying("finetune.learning_rate", [0.1, 0.2]), "finetune.epochs is 0"),
+        (varying("local.optimizer", ["adam", "sgd"], model=f"{__name__}.Linear"), "its own optimiser"),
+        (varying("strategy", ["FedAvg", "fedavg"]), "the same run"),
+        (varying("case", {"x": {"rounds": 1}, "y": {"rounds": 3, "faults.scale": 2}}), "faults.scale has no effect"),
+        ({"methods": {"a": {}, "b": {"rounds": 2, "name": "other"}}}, "'a' and 'b' would be the same run"),
+        ({"methods": {"a": {"rounds": 1}, "b": {"rounds": 2}}, "vary": {"rounds": [3, 4]}}, "the same run"),
+    ],
+)
+def test_a_setting_without_effect_is_refused_before_any_run(small, tmp_path, changes, named):
+    study = write_study(tmp_path, bases=[str(FLAD)], **changes)
+    with pytest.raises(UserError, match=named):
+        fedlightning.sweep(study, small, out=tmp_path / "out", allow_import=["tests"])
+    assert not (tmp_path / "out").exists()
+
+
+def test_rows_that_turn_out_identical_are_named_on_the_console_and_in_the_report(small, tmp_path, capsys):
+    vary = {"participation": [0.5, 0.6, 1], "rounds": [2]}  # of four clients, 0.5 and 0.6 are both two
+    study = write_study(tmp_path, methods={"a": {"model": "MLP"}}, vary=vary, seeds=1)
+    assert main(["sweep", f"--config={study}", *flags(small | {"devices": 1}), f"--out={tmp_path / 'out'}"]) == 0
+    for text in (capsys.readouterr().err, html.unescape((tmp_path / "out" / "report.html").read_text())):
+        assert text.count("identical results") == 1
+        assert "rows 'participation = 0.5' and 'participation = 0.6' have identical results" in text
+
+
+def test_a_report_holds_no_absolute_path_of_a_varied_setting_or_a_failure(small, tmp_path):
+    hidden = tmp_path / "O'Hara's secret plant"
+    paths = [write_window_folders(hidden / name / "windows", seed=seed) for seed, name in enumerate("ab")]
+    vary = {"data.path": [*map(str, paths), str(hidden / "absent")]}
+    study = write_study(tmp_path, methods={"a": {"model": "MLP"}}, vary=vary, seeds=1)
+    out = tmp_path / "out"
+    assert len(fedlightning.sweep(study, small | {"devices": 1, "data.path": paths[0]}, out=out).missing) == 1
+    for file in [out / "report.html", *out.glob("tables/*"), *out.glob("figures/*")]:
+        assert not [name for name in ("secret", *tmp_path.parts[2:]) if name in file.read_text()], file
+    assert all(
+        f"…/{end}" in (out / "tables" / "global.csv").read_text() for end in ("a/windows", "b/windows", "absent")
+    )
+
+
 @pytest.mark.parametrize("threads", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_sweep_runs_from_a_process_that_has_used_several_threads(small, tmp_path, threads):
     with pinned_threads(2):
@@ -177,6 +241,13 @@ def test_a_folder_with_other_files_is_left_alone(small, tmp_path):
     with pytest.raises(UserError, match="not a study folder"):
         fedlightning.sweep(write_study(tmp_path), small, out=tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["study.yaml"]
+
+
+@pytest.mark.parametrize("path", sorted((CONFIGS / "studies").glob("*.yaml")), ids=lambda path: path.stem)
+def test_every_setting_of_a_shipped_study_has_an_effect(path, small, tmp_path):
+    table = {"data.path": write_table(tmp_path / "rows.csv", 200), "data.label": "verdict"}
+    study, data = read_study(path, ()), table if path.stem.startswith("rbtnet") else {"data.path": small["data.path"]}
+    assert len(Arms(_choose_base(study.bases, data, ())[1], path, ()).rows(study)) > 1
 
 
 @pytest.mark.slow
