@@ -4,6 +4,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from fedlightning.telemetry import switch_off_telemetry
+
+switch_off_telemetry()
+
 # In a checkout, datamodules/, callbacks/ and configs/ lie beside this package; a wheel has them inside it.
 if not (Path(__file__).parent / "datamodules").is_dir():
     __path__.append(str(Path(__file__).parents[1]))

@@ -93,6 +93,8 @@ def _test(arguments: argparse.Namespace, flags: list[str]) -> str:
         from fedlightning.api import test
 
         metrics = test(arguments.run, flags, allow_import=arguments.allow_import)
+    if metrics.get("drill", {}).get("failures"):
+        arguments.status = 2
     if arguments.json:
         return json.dumps(metrics, indent=2)
     parts = [display.scores_table(metrics)] if "test" in metrics else []
@@ -109,11 +111,14 @@ def _export(arguments: argparse.Namespace, flags: list[str]) -> str:
 def _calibrate(arguments: argparse.Namespace, flags: list[str]) -> str:
     from fedlightning.detection.calibration import calibrate
 
-    found = calibrate(arguments.detector, arguments.inputs, alerts_per_day=arguments.budget, rotated=arguments.rotated)
+    options = {"alerts_per_day": arguments.budget, "rotated": arguments.rotated, "all_normal": arguments.all_normal}
+    found = calibrate(arguments.detector, arguments.inputs, **options)
     text = (
         "The threshold is {threshold:.10g}. In these {hours:,.2f} hours it gives {alerts:,} alert(s), "
         "against {alerts_uncalibrated:,} uncalibrated."
     )
+    if found["validation_recall"] is not None:
+        text += " It flags {validation_recall:.0%} of the validation attacks."
     return json.dumps(found, indent=2) if arguments.json else text.format(**found)
 
 
@@ -210,6 +215,9 @@ def _parser() -> argparse.ArgumentParser:
     calibrate.add_argument(
         "--alerts-per-day", dest="budget", type=float, default=1.0, metavar="N", help="the budget of false alerts (1)"
     )
+    calibrate.add_argument(
+        "--all-normal", action="store_true", help="all in the captures is normal: meet the budget, whatever that misses"
+    )
     detect.add_argument("inputs", nargs="+", metavar="INPUT", help="captures, folders of rotated ones, - or tables")
     detect.add_argument("--scores", metavar="OUT.csv", help="write a row for each window or table row")
     sweep.add_argument("--config", required=True, metavar="FILE", help="the study; any setting of fit is a flag too")
@@ -225,7 +233,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--allow-import", action="append", default=[], metavar="PACKAGE", help="let the config name its classes"
         )
-    inspect.add_argument("captures", nargs="+", metavar="CAPTURE", help="pcap or pcapng files, compressed or not")
+    inspect.add_argument("captures", nargs="+", metavar="CAPTURE", help="pcap or pcapng files, or folders of them")
     for command in (inspect, calibrate, detect):
         command.add_argument("--rotated", action="store_true", help="read the files as one capture, in order of time")
     inspect.add_argument("--packets", type=Path, metavar="OUT.csv", help="write a row for each used packet")

@@ -30,6 +30,12 @@ def shortened(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
+def listed(names: Sequence[object], most: int = 5) -> str:
+    """Such as "a, b and 3 more"."""
+    shown = ", ".join(map(printable, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
 def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}"
 
@@ -85,6 +91,9 @@ def drill_table(drill: dict[str, Any]) -> str:
                 [capture["name"], attack["label"], attack["start"][:19], "missed" if delay is None else f"{delay:.1f}"]
             )
     lines = [f"The threshold {drill['threshold']:.6g} catches {drill['caught']:,} of {drill['incidents']:,} incidents."]
-    lines += [table(rows)] * (len(rows) > 1)
+    if len(rows) > 1:
+        lines.append(table(rows))
     rate = f": {drill['false_alerts_per_hour']:,.2f} an hour" if drill["hours"] else ""
-    return "\n".join([*lines, f"{drill['false_alerts']:,} false alerts in {drill['hours']:,.2f} hours{rate}."])
+    lines.append(f"{drill['false_alerts']:,} false alerts in {drill['hours']:,.2f} hours{rate}.")
+    lines += [f"Not judged in full: {printable(failure)}" for failure in drill["failures"]]
+    return "\n".join(lines)

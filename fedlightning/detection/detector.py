@@ -11,9 +11,11 @@ import numpy as np
 from fedlightning.errors import UserError, require
 from fedlightning.runs.folder import write_whole
 from fedlightning.runs.formats import DETECTOR_FORMAT, from_stored, read_stored
+from fedlightning.telemetry import switch_off_telemetry
 
 MANIFEST, NETWORK, CARD = "detector.json", "model.onnx", "README.md"
 LEAST_THRESHOLD = 0.5
+MOST_RECALL_LOST = 0.05  # by a calibration, unless the user asks for more
 Network = Callable[[np.ndarray], np.ndarray]  # encoded samples → logits
 _BATCH_SIZE = 256
 
@@ -43,6 +45,10 @@ class Manifest:
     threshold: float = LEAST_THRESHOLD
     calibration: dict[str, Any] | None = None
 
+    def recall_at(self, threshold: float) -> float | None:
+        """The share of the validation attacks that this threshold flags; None if their scores are unknown."""
+        return float(np.mean(np.array(self.attack_scores) >= threshold)) if self.attack_scores else None
+
     def write(self, folder: Path) -> None:
         write_whole(folder / MANIFEST, json.dumps({"format": DETECTOR_FORMAT, **asdict(self)}, indent=1).encode())
 
@@ -54,13 +60,14 @@ class Detector:
 
     @classmethod
     def open(cls, folder: str | Path) -> "Detector":
+        switch_off_telemetry()
         import onnxruntime
 
         path = Path(folder, MANIFEST)
         require(path.is_file(), f"{folder} is not a detector: it has no {MANIFEST}. Make one with export.")
         stored, options = read_stored(path, DETECTOR_FORMAT), onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
-        onnxruntime.disable_telemetry_events()
+        onnxruntime.disable_telemetry_events()  # in case the user's program has loaded it first
         try:
             manifest = from_stored(Manifest, stored)
             manifest.classes.index(manifest.benign)

@@ -1,6 +1,6 @@
-"""A detector on labelled captures: which attacks it reports, how soon, and how often it cries wolf."""
+"""A detector on labelled captures: which attacks it reports, how soon, and how many false alerts it gives."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,18 +9,16 @@ import numpy as np
 
 from fedlightning.config.files import Overrides, as_flags
 from fedlightning.detection.detector import Detector
-from fedlightning.detection.incidents import QUIET_NS, Incident, Incidents
+from fedlightning.detection.incidents import QUIET_NS, Incident
 from fedlightning.detection.inputs import batches_of
-from fedlightning.detection.scoring import Watched, WindowScorer
+from fedlightning.detection.pipeline import Pipeline, Read
+from fedlightning.detection.scoring import Watched
 from fedlightning.errors import require
 from fedlightning.runs.formats import RUN_FORMAT
 from fedlightning.traffic.capture.packets import SECOND_NS, iso_time
-from fedlightning.traffic.capture.reader import CaptureReader
 from fedlightning.traffic.windows.extract import Capture
 from fedlightning.traffic.windows.flows import BENIGN_CODE
 from fedlightning.traffic.windows.sites_file import read_sites_file
-
-Read = Callable[[Capture, CaptureReader], Iterator[np.ndarray]]
 
 
 @dataclass
@@ -43,8 +41,12 @@ def drill_detector(folder: str | Path, overrides: Overrides) -> dict[str, Any]:
 
 
 def drill(detector: Detector, captures: Sequence[Capture], read: Read = batches_of) -> dict[str, Any]:
-    """Every window of every capture is scored. An alert is false if none of its windows is an attack."""
-    each = [_drill_capture(detector, capture, read) for capture in captures]
+    """Every window of every capture is scored. An alert is false if none of its windows is an attack.
+
+    `failures` names the captures that were damaged or had nothing readable, for which the counts mean little.
+    """
+    pipeline = Pipeline(detector, read=read)
+    each = [_drill_capture(pipeline, capture) for capture in captures]
     attacks = [attack for capture in each for attack in capture["attacks"]]
     delays = [attack["seconds_to_alert"] for attack in attacks if attack["seconds_to_alert"] is not None]
     hours, false_alerts = (sum(capture[key] for capture in each) for key in ("hours", "false_alerts"))
@@ -56,29 +58,26 @@ def drill(detector: Detector, captures: Sequence[Capture], read: Read = batches_
         "hours": hours,
         "false_alerts": false_alerts,
         "false_alerts_per_hour": false_alerts / hours if hours else None,
+        "failures": pipeline.failures,
         "captures": each,
     }
 
 
-def _drill_capture(detector: Detector, capture: Capture, read: Read) -> dict[str, Any]:
-    scorer, threshold, watched = WindowScorer(detector), detector.manifest.threshold, Watched()
-    incidents, counts = Incidents(threshold, scorer.window.slot_ns), np.zeros((len(capture.labels), 2), int)
-    opened: list[tuple[int, Incident]] = []
+def _drill_capture(pipeline: Pipeline, capture: Capture) -> dict[str, Any]:
+    watched, counts = Watched(pipeline.slot_ns), np.zeros((len(capture.labels), 2), int)
+    incidents: list[Incident] = []
     attacks: list[_Attack] = []
-    for scored in scorer.read(read(capture, CaptureReader()), capture):
-        verdicts = scored.verdicts
-        watched.add(verdicts, scorer.window.slot_ns)
-        np.add.at(counts, (verdicts["label"], (verdicts["score"] >= threshold).astype(int)), 1)
-        opened += [
-            (incident.active_ns, incident) for alert, incident in incidents.add(scored) if alert["event"] == "open"
-        ]
+    for verdicts, _, opened in pipeline.run(capture):
+        watched.add(verdicts)
+        np.add.at(counts, (verdicts["label"], (verdicts["score"] >= pipeline.threshold).astype(int)), 1)
+        incidents += opened
         for code in np.unique(verdicts["label"][verdicts["label"] != BENIGN_CODE]).tolist():
             _extend(attacks, code, verdicts.compress(verdicts["label"] == code))
 
     def delay(attack: _Attack) -> float | None:
         times = [
-            max(time_ns - attack.start_ns, 0) / SECOND_NS
-            for time_ns, incident in opened
+            max(incident.opened_ns - attack.start_ns, 0) / SECOND_NS
+            for incident in incidents
             if incident.labels[attack.code]
             and incident.start_ns <= attack.end_ns
             and attack.start_ns <= incident.end_ns
@@ -88,7 +87,7 @@ def _drill_capture(detector: Detector, capture: Capture, read: Read) -> dict[str
     return {
         "name": capture.name,
         "hours": watched.hours,
-        "false_alerts": sum(set(incident.labels) == {BENIGN_CODE} for _, incident in opened),
+        "false_alerts": sum(set(incident.labels) == {BENIGN_CODE} for incident in incidents),
         "attacks": [
             {
                 "label": capture.labels[attack.code],

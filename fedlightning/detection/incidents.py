@@ -27,7 +27,8 @@ class Incident:
     victim: str
     start_ns: int
     end_ns: int
-    active_ns: int = 0
+    opened_ns: int
+    active_ns: int
     windows: int = 0
     packets: int = 0
     bytes: int = 0
@@ -138,7 +139,8 @@ class Incidents:
         for key, own in _by_victim(suspects, 1)[: MAX_OPEN - len(self.open)]:
             self.opened += 1
             start_ns = int(own["first_ns"].min())
-            self.open[key] = incident = Incident(self.opened, _address(own[0], "dst"), start_ns, start_ns, now_ns)
+            incident = Incident(self.opened, _address(own[0], "dst"), start_ns, start_ns, now_ns, now_ns)
+            self.open[key] = incident
             incident.add(own)
             yield incident.alert("open", now_ns), incident
         left = suspects.compress(~np.isin(suspects["dst"], np.array(list(self.open), np.uint64)))[-_MAX_SUSPECTS:]

@@ -1,5 +1,6 @@
 """Which captures a command is given, and reading one while its windows are scored."""
 
+import os
 import queue
 import threading
 from collections.abc import Iterator, Sequence
@@ -8,44 +9,43 @@ from pathlib import Path
 import numpy as np
 
 from fedlightning.dataset import BENIGN
-from fedlightning.display import printable
-from fedlightning.errors import require
-from fedlightning.traffic.capture.reader import CaptureReader, first_time_ns, in_time_order
+from fedlightning.errors import UserError, require
+from fedlightning.traffic.capture.finding import find_captures
+from fedlightning.traffic.capture.packets import PACKET
+from fedlightning.traffic.capture.reader import CaptureReader, in_time_order
 from fedlightning.traffic.windows.extract import Capture
 
 PIPE = "-"
 _TICK_SECONDS = 0.1
 
 
-def find_captures(inputs: Sequence[str | Path], rotated: bool) -> tuple[list[Capture], list[str]]:
-    """The captures, and what to tell the user. A folder holds the rotated files of one."""
-    require(bool(inputs), "No capture is given. Name pcap or pcapng files, a folder of them, or - for a pipe.")
-    require(PIPE not in map(str, inputs) or len(inputs) == 1, "A pipe (-) must be the only input.")
-    groups, notes = [], []
-    for path in map(Path, inputs):
-        require(str(path) == PIPE or path.exists(), f"{printable(path)} does not exist. Check the path.")
-        files = [path]
-        if str(path) != PIPE and path.is_dir():
-            held = sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith("."))
-            files = [file for file in held if first_time_ns(file) is not None]
-            require(bool(files), f"{printable(path)} holds no pcap or pcapng file with packets.")
-            notes += [
-                f"{printable(file)} is left out: no capture, or an empty one." for file in held if file not in files
-            ]
-        groups.append((str(path), files))
-    if rotated and len(groups) > 1:
-        files = list({file.resolve(): file for _, own in groups for file in own}.values())
-        groups = [(f"{groups[0][0]} and {len(files) - 1} more", files)]
-    return [Capture(tuple(files), BENIGN, name=name) for name, files in groups], notes
+def captures_of(inputs: Sequence[str | Path], rotated: bool) -> list[Capture]:
+    if PIPE in map(str, inputs):
+        require(len(inputs) == 1, "A pipe (-) must be the only input.")
+        require(not os.isatty(0), "- reads a capture from a pipe, as in: tcpdump -U -w - | fedlightning detect DIR -")
+        return [Capture((Path(PIPE),), BENIGN)]
+    return [Capture(files, BENIGN, name=name) for name, files in find_captures(inputs, rotated)]
 
 
 def batches_of(capture: Capture, reader: CaptureReader) -> Iterator[np.ndarray]:
-    if capture.name != PIPE:
-        yield from reader.read_files(in_time_order(capture.files))
-        return
+    """A file that cannot be opened, or is no capture, counts as damage, and the next one is read."""
+    if capture.name == PIPE:
+        parts = [_read_pipe(reader)]
+    else:
+        readable = {file: os.access(file, os.R_OK) for file in capture.files}
+        files = in_time_order([file for file in readable if readable[file]])
+        parts = [reader.read_files([file]) for file in (*files, *(file for file in readable if not readable[file]))]
+    for part in parts:
+        try:
+            yield from part
+        except UserError as error:
+            reader.damage.append(str(error))
+            yield np.empty(0, PACKET)
+
+
+def _read_pipe(reader: CaptureReader) -> Iterator[np.ndarray]:
     # Unbuffered: a thread that waits in `sys.stdin` holds its lock, and Python could not exit.
     with open(0, "rb", buffering=0, closefd=False) as pipe:
-        require(not pipe.isatty(), "- reads a capture from a pipe, as in: tcpdump -U -w - | fedlightning detect DIR -")
         yield from reader.read(pipe, "the pipe")
 
 

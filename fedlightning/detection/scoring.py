@@ -1,19 +1,17 @@
-"""A capture's packets → scored windows, through the very flow table and features that training uses."""
+"""A capture's packets → scored windows, with the same flow table and features as in training."""
 
-from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from fedlightning.detection.detector import Detector
+from fedlightning.detection.detector import Detector, Manifest
 from fedlightning.errors import UserError, require
 from fedlightning.runs.formats import from_stored
 from fedlightning.traffic.capture.packets import SECOND_NS
 from fedlightning.traffic.windows.context import destinations
-from fedlightning.traffic.windows.extract import Capture, WindowSettings
+from fedlightning.traffic.windows.extract import WindowSettings
 from fedlightning.traffic.windows.features import window_features
 from fedlightning.traffic.windows.flows import Windows
-from fedlightning.traffic.windows.rules import first_match
 from fedlightning.traffic.windows.scaling import WindowScaler
 
 _VALUES_AT_ONCE = 1 << 20
@@ -27,6 +25,7 @@ VERDICT = np.dtype(
         *((name, np.int32) for name in ("label", *_ENDS[4:])),
     ]
 )
+NO_VERDICTS = np.empty(0, VERDICT)
 
 
 class Scored(NamedTuple):
@@ -37,42 +36,42 @@ class Scored(NamedTuple):
     overflow: int
 
 
+def window_settings(manifest: Manifest) -> WindowSettings:
+    require(manifest.window is not None, "This model was not trained on captures, so it cannot read them.")
+    try:
+        return from_stored(WindowSettings, manifest.window or {})
+    except TypeError as error:
+        raise UserError(f"The detector's window settings are damaged: {error}.") from error
+
+
 class WindowScorer:
     """Scores the windows of one capture as their slots end."""
 
     def __init__(self, detector: Detector) -> None:
-        manifest = detector.manifest
-        require(manifest.window is not None, "This model was not trained on captures, so it cannot read them.")
+        self.window = window_settings(detector.manifest)
         try:
-            self.window = from_stored(WindowSettings, manifest.window or {})
-            self.scaler = from_stored(WindowScaler, manifest.encoder)
+            self.scaler = from_stored(WindowScaler, detector.manifest.encoder)
         except TypeError as error:
-            raise UserError(f"The detector's window settings or scaling are damaged: {error}.") from error
+            raise UserError(f"The detector's scaling is damaged: {error}.") from error
         same = self.scaler.columns == [feature.name for feature in self.window.features]
         require(same and self.scaler.packets == self.window.packets, "The detector's features are damaged.")
         self.detector, self.table = detector, self.window.flow_table()
 
-    def add(self, packets: np.ndarray, labels: np.ndarray | None = None) -> Scored:
-        return self._score(self.table.add(packets, np.zeros(len(packets), np.int32) if labels is None else labels))
+    def add(self, packets: np.ndarray, labels: np.ndarray) -> Scored:
+        return self._score(self.table.add(packets, labels))
 
     def flush(self) -> Scored:
         return self._score(self.table.flush())
 
-    def read(self, batches: Iterable[np.ndarray], capture: Capture) -> Iterator[Scored]:
-        """A whole capture, whose rules label the windows."""
-        for packets in batches:
-            yield self.add(packets, capture.codes[first_match(capture.rules, packets)])
-        yield self.flush()
-
     def _score(self, windows: Windows) -> Scored:
         verdicts, size = np.empty(len(windows.rows), VERDICT), _VALUES_AT_ONCE // int(np.prod(self.scaler.shape))
         for index, part in enumerate(windows.parts(size)):
-            own, first = verdicts[index * size : (index + 1) * size], part.first_packets()
+            batch, first = verdicts[index * size : (index + 1) * size], part.first_packets()
             for name in _COPIED:
-                own[name] = part.rows[name]
+                batch[name] = part.rows[name]
             for name in _ENDS:
-                own[name] = first[name]
-            own["dst"], own["score"] = destinations(part.rows), self._scores(part)
+                batch[name] = first[name]
+            batch["dst"], batch["score"] = destinations(part.rows), self._scores(part)
         return Scored(verdicts, self.table.clock_ns, self.table.overflow)
 
     def _scores(self, windows: Windows) -> np.ndarray:
@@ -90,12 +89,13 @@ class WindowScorer:
 class Watched:
     """How long a capture was watched: from its first slot to its last, with no gap counting for more than a minute."""
 
-    def __init__(self) -> None:
-        self.hours, self._last = 0.0, np.empty(0, np.int64)
+    def __init__(self, slot_ns: int) -> None:
+        self.hours, self._slot_ns, self._last = 0.0, slot_ns, np.empty(0, np.int64)
 
-    def add(self, verdicts: np.ndarray, slot_ns: int) -> None:
+    def add(self, verdicts: np.ndarray) -> None:
         if len(verdicts):
             slots = np.concatenate([self._last, np.unique(verdicts["slot"])])
-            gaps_ns = np.clip(np.diff(slots) * float(slot_ns), 0, max(slot_ns, 60 * SECOND_NS))
-            self.hours += float(gaps_ns.sum() + slot_ns * (not len(self._last))) / SECOND_NS / 3600
+            gaps_ns = np.clip(np.diff(slots) * float(self._slot_ns), 0, max(self._slot_ns, 60 * SECOND_NS))
+            first_slot_ns = 0 if len(self._last) else self._slot_ns
+            self.hours += float(gaps_ns.sum() + first_slot_ns) / SECOND_NS / 3600
             self._last = slots[-1:]

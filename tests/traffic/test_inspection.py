@@ -83,7 +83,6 @@ def test_mistakes_are_named(capture, tmp_path):
     for arguments, message in [
         (([],), "No capture"),
         (([tmp_path / "gone"],), "Cannot read .*gone"),
-        (([tmp_path],), "is a folder"),
         (([capture, capture], True), "given twice"),
         (([capture], False, tmp_path / "gone" / "out.csv"), "Cannot write .*out.csv"),
     ]:

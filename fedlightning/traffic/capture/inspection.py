@@ -14,6 +14,7 @@ from fedlightning.display import printable
 from fedlightning.errors import UserError
 from fedlightning.runs.formats import INSPECTION_FORMAT
 from fedlightning.traffic.capture.compiled import mix
+from fedlightning.traffic.capture.finding import find_captures, rotation_name
 from fedlightning.traffic.capture.links import LINK_NAMES
 from fedlightning.traffic.capture.listing import ENDS, as_cell, csv_rows, end_columns
 from fedlightning.traffic.capture.packets import NO_PORT, PACKET, SECOND_NS, Skip, address_text, iso_time, protocol_name
@@ -70,19 +71,17 @@ def inspect(captures: Sequence[str | Path], rotated: bool = False, packets_csv: 
     """Summarise pcap or pcapng files.
 
     Args:
-        captures: The files, each a capture of its own.
+        captures: Files, each a capture of its own, or folders of rotated ones.
         rotated: Read the files, ordered by first timestamp, as one capture.
         packets_csv: Write a row for each used packet to this file.
     """
-    paths = [Path(capture) for capture in captures]
-    if not paths:
-        raise UserError("No capture is given. Name one or more pcap or pcapng files.")
-    if rotated and len({path.resolve() for path in paths}) < len(paths):
+    if rotated and len({Path(capture).resolve() for capture in captures}) < len(captures):
         raise UserError("A file of the rotated capture is given twice. Name each once.")
-    groups = [in_time_order(paths)] if rotated else [[path] for path in paths]
+    groups = [in_time_order(capture.files) for capture in find_captures(captures, rotated)]
     if packets_csv is None:
         return [_summarise(files, None) for files in groups]
-    with csv_rows(Path(packets_csv), CSV_COLUMNS, paths, "--packets") as write_rows:
+    inputs = [file for files in groups for file in files]
+    with csv_rows(Path(packets_csv), CSV_COLUMNS, inputs, "--packets") as write_rows:
         return [_summarise(files, write_rows) for files in groups]
 
 
@@ -121,7 +120,7 @@ def _text(summary: Summary) -> str:
 
 
 def _summarise(files: list[Path], write_rows: Callable[[Any], None] | None) -> Summary:
-    name = printable(files[0]) + (f" and {len(files) - 1} more" if len(files) > 1 else "")
+    name = rotation_name(printable(files[0]), len(files))
     reader = CaptureReader()
     talkers, receivers = _Busiest(_SRC + _DST), _Busiest(_DST)
     protocols, ports = Counter[int](), Counter[int]()

@@ -1,8 +1,10 @@
 """Packets and windows as rows of a CSV file."""
 
 import csv
+import os
+import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,16 +14,17 @@ import numpy as np
 from fedlightning.display import printable
 from fedlightning.errors import UserError
 from fedlightning.traffic.capture.packets import NO_PORT, SECOND_NS, address_text
-from fedlightning.traffic.capture.reader import first_time_ns
 
 ENDS = ("time", "src", "dst", "protocol", "src_port", "dst_port")
+# How the files start that `--packets` and `--scores` write, for captures and for tables.
+_HEADERS = (f"frame,{','.join(ENDS)},".encode(), f"{','.join(ENDS)},score,attack,".encode(), b"row,score,attack,")
+_STDIN = 0
 
 
 @contextmanager
 def csv_rows(path: Path, columns: Sequence[str], inputs: Sequence[Path], flag: str) -> Iterator[Callable[[Any], None]]:
-    """A function that writes rows to the file that `flag` names. No input and no capture is overwritten."""
-    if path.is_file() and (any(file.exists() and path.samefile(file) for file in inputs) or first_time_ns(path)):
-        raise UserError(f"{printable(path)} is a capture or an input, and is not overwritten. Change {flag}.")
+    """A function that writes rows to the file that `flag` names."""
+    _require_replaceable(path, inputs, flag)
 
     def write(rows: Iterable[Iterable[object]]) -> None:
         csv.writer(file, lineterminator="\n").writerows(rows)
@@ -34,6 +37,21 @@ def csv_rows(path: Path, columns: Sequence[str], inputs: Sequence[Path], flag: s
     with file:
         write([columns])
         yield write
+
+
+def _require_replaceable(path: Path, inputs: Sequence[Path], flag: str) -> None:
+    """Only an empty file or an earlier listing is replaced. `--scores *.csv` must not take the first table for one."""
+    if not path.exists() or stat.S_ISCHR((target := path.stat()).st_mode):  # such as a terminal, or /dev/null
+        return
+    sources = [file.stat() for file in inputs if file.exists()]
+    with suppress(OSError):  # standard input may be closed
+        sources.append(os.fstat(_STDIN))
+    if any(os.path.samestat(target, source) for source in sources):
+        raise UserError(f"{printable(path)} is an input, and is not overwritten. Change {flag}.")
+    if path.is_file() and target.st_size:
+        with path.open("rb") as file:
+            if not file.read(max(map(len, _HEADERS))).startswith(_HEADERS):
+                raise UserError(f"{printable(path)} holds other data, and is not overwritten. Change {flag}.")
 
 
 def end_columns(records: np.ndarray, time_field: str) -> list[Iterable[object]]:

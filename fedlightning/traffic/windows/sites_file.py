@@ -2,7 +2,7 @@
 
 import glob
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from difflib import get_close_matches
 from ipaddress import ip_interface
@@ -11,8 +11,9 @@ from pathlib import Path
 import yaml
 
 from fedlightning.dataset import BENIGN
-from fedlightning.display import printable
+from fedlightning.display import listed, printable
 from fedlightning.errors import UserError
+from fedlightning.traffic.capture.finding import captures_within, later_files, rotation_name, warn_of_later_files
 from fedlightning.traffic.capture.packets import PROTOCOLS
 from fedlightning.traffic.windows.extract import Capture
 from fedlightning.traffic.windows.rules import IGNORE, Network, Rule
@@ -32,13 +33,26 @@ class Entry:
     rule_lines: tuple[int, ...]
 
 
+@dataclass
+class _Item:
+    """An entry as it is written. `names` are the files that it matches, and `folders` the folders, by pattern."""
+
+    client: str
+    label: str
+    rules: tuple[Rule, ...]
+    rule_lines: tuple[int, ...]
+    rotated: bool
+    names: list[str] = field(default_factory=list)
+    folders: list[tuple[yaml.Node, str]] = field(default_factory=list)
+
+
 class _Mistake(Exception):
     def __init__(self, node: yaml.Node, message: str) -> None:
         super().__init__(f"line {_line(node)}: {message}")
 
 
 def read_sites_file(path: Path) -> list[Entry]:
-    """The file's entries in its own order. No capture is opened."""
+    """The file's entries, in its order."""
     try:
         # Nodes keep each value's text and line: YAML would make numbers of `007` and `1:2`, and booleans of `no`.
         with path.open("rb") as file:
@@ -58,61 +72,76 @@ def read_sites_file(path: Path) -> list[Entry]:
 
 
 def _read_clients(node: yaml.Node, folder: Path) -> list[Entry]:
-    entries = []
+    items = []
     clients = _mapping(node, "`clients`")
     if not clients:
         raise _Mistake(node, "`clients` is empty. Name at least one.")
-    for client, (_, items) in clients.items():
+    for client, (_, nodes) in clients.items():
         taken: dict[Path, int] = {}
-        entries += [_read_entry(item, client, folder, taken) for item in _items(items, f"client {client!r}")]
-    return entries
+        items += [_read_item(item, client, folder, taken) for item in _items(nodes, f"client {client!r}")]
+    named = {(folder / name).resolve() for item in items for name in item.names}
+    return [_as_entry(item, folder, named) for item in items]
 
 
-def _read_entry(node: yaml.Node, client: str, folder: Path, taken: dict[Path, int]) -> Entry:
+def _read_item(node: yaml.Node, client: str, folder: Path, taken: dict[Path, int]) -> _Item:
     """`taken` has the line of each file that this client has so far."""
     fields = _fields(node, "an entry", required=["files", "label"], optional=["rules", "rotated"])
     label = _label(fields["label"])
     rule_nodes = _items(fields["rules"], "`rules`", may_be_empty=True) if "rules" in fields else []
-    rules = tuple(map(_read_rule, rule_nodes))
-    names = []
+    rotated = "rotated" in fields and _boolean(fields["rotated"], "`rotated`")
+    item = _Item(client, label, tuple(map(_read_rule, rule_nodes)), tuple(map(_line, rule_nodes)), rotated)
     for pattern in _items(fields["files"], "`files`"):
-        for name in _find_files(pattern, folder):
+        for name in _matches(pattern, folder):
             file = (folder / name).resolve()
+            if file.is_dir():
+                item.folders.append((pattern, name))
+                continue
             if file in taken:
                 raise _Mistake(pattern, f"client {client!r} has {name} already, from line {taken[file]}. List it once.")
             taken[file] = _line(pattern)
-            names.append(name)
-    rotated = "rotated" in fields and _boolean(fields["rotated"], "`rotated`")
-    captures = tuple(
-        Capture(tuple(folder / name for name in group), label, rules, _capture_name(group))
-        for group in ([names] if rotated else [[name] for name in names])
-    )
-    return Entry(client, captures, tuple(map(_line, rule_nodes)))
+            item.names.append(name)
+    return item
 
 
-def _capture_name(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+def _as_entry(item: _Item, folder: Path, named: set[Path]) -> Entry:
+    """`named` has the files of all entries. Others beside or below this one's must not be passed over in silence."""
+    for pattern, name in item.folders:
+        if unlisted := [file for file in captures_within(folder / name) if file.resolve() not in named]:
+            raise _Mistake(
+                pattern,
+                f"{pattern.value} matches the folder {name}, whose captures no entry lists: {listed(unlisted)}. "
+                f'Write "{Path(name).parent / "**" / "*"}" to read subfolders too, or a glob that leaves it out.',
+            )
+    files = [folder / name for name in item.names]
+    later = later_files(files, named)
+    if item.rotated:
+        groups = [(rotation_name(item.names[0], len(files + later)), files + later)]
+    else:
+        warn_of_later_files(later, "Set `rotated: true`")
+        groups = [(name, [file]) for name, file in zip(item.names, files, strict=True)]
+    captures = tuple(Capture(tuple(group), item.label, item.rules, name) for name, group in groups)
+    return Entry(item.client, captures, item.rule_lines)
 
 
-def _find_files(node: yaml.Node, folder: Path) -> list[str]:
+def _matches(node: yaml.Node, folder: Path) -> list[str]:
+    """The files and folders that a pattern matches. At least one is a file."""
     try:
         pattern = Path(_text(node, "`files`")).expanduser()
     except RuntimeError:
         raise _Mistake(node, f"the home folder in {node.value!r} is unknown. Write the path out.") from None
-    if (folder / pattern).is_file():  # a file's own name may hold [ or *
+    if (folder / pattern).is_file():  # a file's name may hold [ or *
         return [str(pattern)]
     if (folder / pattern).is_dir():
-        raise _Mistake(node, f'{pattern} is a folder. Write "{pattern / "*"}" for the files in it.')
+        raise _Mistake(node, f'{pattern} is a folder. Write "{pattern / "**" / "*"}" for the files within it.')
     matches = glob.glob(str(pattern), root_dir=folder, recursive=True)  # noqa: PTH207 (Path.glob takes hidden files)
-    if names := sorted(name for name in matches if (folder / name).is_file()):
-        return names
+    if any((folder / name).is_file() for name in matches):
+        return sorted(name for name in matches if (folder / name).is_file() or (folder / name).is_dir())
     nearest = next(parent for parent in (folder / pattern).parents if parent.is_dir())
     held = sorted(path.name for path in nearest.iterdir())
-    shown = ", ".join(held[:NEIGHBOURS_SHOWN]) + (", ..." if len(held) > NEIGHBOURS_SHOWN else "")
     raise _Mistake(
         node,
         f"no file matches {pattern}. Paths are relative to the sites file, with / between folders. "
-        f"{nearest.resolve()} holds: {shown or 'nothing'}",
+        f"{nearest.resolve()} holds: {listed(held, NEIGHBOURS_SHOWN) or 'nothing'}",
     )
 
 
@@ -210,21 +239,22 @@ def _items(node: yaml.Node, what: str, may_be_empty: bool = False) -> list[yaml.
 
 
 def _mapping(node: yaml.Node, what: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
-    """Each key's own node and its value's, with `<<` merged in."""
+    """Each key's node and its value's, with `<<` merged in."""
     if not isinstance(node, yaml.MappingNode):
         raise _Mistake(node, f"{what} wants `key: value` pairs, with a space after each colon.")
     merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-    own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+    written: dict[str, tuple[yaml.Node, yaml.Node]] = {}
     for key, value in node.value:
         if key.tag == _MERGE:
             for base in _items(value, "`<<`"):
                 merged = _mapping(base, "`<<`") | merged
             continue
         name = _text(key, f"a key of {what}")
-        if name in own:
-            raise _Mistake(key, f"{what} has {name!r} already, on line {_line(own[name][0])}. Join or rename them.")
-        own[name] = key, value
-    return merged | own
+        if name in written:
+            line = _line(written[name][0])
+            raise _Mistake(key, f"{what} has {name!r} already, on line {line}. Join or rename them.")
+        written[name] = key, value
+    return merged | written
 
 
 def _fields(node: yaml.Node, what: str, required: Sequence[str], optional: Sequence[str] = ()) -> dict[str, yaml.Node]:
