@@ -13,13 +13,13 @@ from fedlightning.traffic.windows.extract import Capture, WindowSettings
 from fedlightning.traffic.windows.rules import IGNORE, Rule
 
 from .folders import files_within
-from .paper_clients import Row, Table, read_clients
+from .paper_clients import PaperClient, PaperTable, read_clients
 
 _ATTACKER = IPv4Network("172.16.0.5")
 
 
 class Day(NamedTuple):
-    """One day's rotated capture, and its published timetable of (type, start, end) in local time."""
+    """One day's rotated capture, and its timetable of (type, start, end) in local time."""
 
     prefix: str
     last_chunk: int
@@ -67,40 +67,42 @@ DAYS = (
         date="2018-12-01",
         utc_offset="-04:00",
         victim=IPv4Network("192.168.50.1"),
+        # Without the published minutes that the CSV release gives to another file. Its LDAP starts at 11:22:40,
+        # UDP at 12:36:57, UDP-Lag at 13:04:45 and SYN at 13:30:30.
         timetable=(
             ("NTP", "10:35", "10:45"),
             ("DNS", "10:52", "11:05"),
-            ("LDAP", "11:22", "11:32"),
+            ("LDAP", "11:23", "11:32"),
             ("MSSQL", "11:36", "11:45"),
             ("NetBIOS", "11:50", "12:00"),
             ("SNMP", "12:12", "12:23"),
-            ("SSDP", "12:27", "12:37"),
-            ("UDP", "12:45", "13:09"),
+            ("SSDP", "12:27", "12:36"),
+            ("UDP", "12:45", "13:04"),
             ("UDP-Lag", "13:11", "13:15"),
             ("WebDDoS", "13:18", "13:29"),
-            ("SYN", "13:29", "13:34"),
+            ("SYN", "13:31", "13:34"),
             ("TFTP", "13:35", "17:15"),
         ),
     ),
 )
 _ALL_TYPES = tuple(sorted({kind for day in DAYS for kind, _, _ in day.timetable}))
 
-TABLE_1 = Table(
+TABLE_1 = PaperTable(
     "FedDynST's Table 1",
     (
-        Row(("DNS", "MSSQL"), 3824),
-        Row(("LDAP", "NetBIOS"), 5522),
-        Row(("MSSQL",), 143_510),
-        Row(("NetBIOS",), 143_325),
-        Row(("NTP", "SSDP"), 872),
-        Row(_ALL_TYPES, 4730),
-        Row(("SNMP",), 10_998),
-        Row(("SSDP",), 20_481),
-        Row(("SYN",), 18_032),
-        Row(("TFTP",), 33_266),
-        Row(("UDP",), 24_044),
-        Row(("UDP-Lag", "MSSQL", "TFTP", "UDP"), 5065),
-        Row(("WebDDoS", "MSSQL", "TFTP", "UDP"), 8705),
+        PaperClient(("DNS", "MSSQL"), 3824),
+        PaperClient(("LDAP", "NetBIOS"), 5522),
+        PaperClient(("MSSQL",), 143_510),
+        PaperClient(("NetBIOS",), 143_325),
+        PaperClient(("NTP", "SSDP"), 872),
+        PaperClient(_ALL_TYPES, 4730),
+        PaperClient(("SNMP",), 10_998),
+        PaperClient(("SSDP",), 20_481),
+        PaperClient(("SYN",), 18_032),
+        PaperClient(("TFTP",), 33_266),
+        PaperClient(("UDP",), 24_044),
+        PaperClient(("UDP-Lag", "MSSQL", "TFTP", "UDP"), 5065),
+        PaperClient(("WebDDoS", "MSSQL", "TFTP", "UDP"), 8705),
     ),
 )
 

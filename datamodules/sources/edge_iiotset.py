@@ -10,15 +10,15 @@ from fedlightning.synthetic.plant import RECORDINGS, plant_folder
 from fedlightning.traffic.windows.extract import Capture, WindowSettings
 
 from .folders import files_within
-from .paper_clients import Row, Table, read_clients
+from .paper_clients import PaperClient, PaperTable, read_clients
 
-TABLE_2 = Table(
+TABLE_2 = PaperTable(
     "FedDynST's Table 2",
     (
-        Row(("HTTP", "ICMP", "TCP", "UDP"), 2740),
-        Row(("ICMP", "TCP"), 5697),
-        Row(("TCP",), 2499),
-        Row(("UDP",), 4896),
+        PaperClient(("HTTP", "ICMP", "TCP", "UDP"), 2740),
+        PaperClient(("ICMP", "TCP"), 5697),
+        PaperClient(("TCP",), 2499),
+        PaperClient(("UDP",), 4896),
     ),
 )
 

@@ -17,21 +17,21 @@ WINDOWS_PER_FLOW = 50
 Quotas = list[Counter[str]]  # for each client, its windows by label
 
 
-class Row(NamedTuple):
+class PaperClient(NamedTuple):
     """A client's attack types, which share its attack windows evenly."""
 
     attacks: tuple[str, ...]
     attack_windows: int
 
 
-class Table(NamedTuple):
+class PaperTable(NamedTuple):
     """A row for each of `client-1`, `client-2` and so on."""
 
     name: str
-    rows: tuple[Row, ...]
+    rows: tuple[PaperClient, ...]
 
 
-def read_clients(captures: Sequence[Capture], table: Table, window: WindowSettings, seed: int) -> Dataset:
+def read_clients(captures: Sequence[Capture], table: PaperTable, window: WindowSettings, seed: int) -> Dataset:
     """Sample enough windows from the captures, and deal them out."""
     wanted = _totals(quotas(table))
     spare = len(table.rows) * WINDOWS_PER_FLOW  # each client may leave the rest of its last flow unused
@@ -40,7 +40,7 @@ def read_clients(captures: Sequence[Capture], table: Table, window: WindowSettin
     return deal([extract(capture, window, caps, seed) for capture in captures], table, seed)
 
 
-def quotas(table: Table) -> Quotas:
+def quotas(table: PaperTable) -> Quotas:
     """The table's own counts. Where a count does not divide evenly, the first types get one window more."""
     return [
         _with_benign({attack: len(range(i, windows, len(attacks))) for i, attack in enumerate(attacks)})
@@ -52,7 +52,7 @@ def scale_down(wanted: Quotas, supply: Mapping[str, int]) -> Quotas:
     """Quotas that the supply can fill.
 
     A scarce attack type shrinks alone, in every client that has it. Scarce benign windows shrink all types by one
-    factor, but for those that are smaller than that already.
+    factor, except those that have already shrunk by more.
     """
     demand = _totals(wanted)
 
@@ -66,7 +66,7 @@ def scale_down(wanted: Quotas, supply: Mapping[str, int]) -> Quotas:
     return scaled(fitting - 1)
 
 
-def deal(pools: Sequence[Dataset], table: Table, seed: int) -> Dataset:
+def deal(pools: Sequence[Dataset], table: PaperTable, seed: int) -> Dataset:
     """The windows of the table's clients, drawn from the pools. No window is used twice."""
     index = Dataset.concatenate([replace(pool, x=pool.x[:, :0]) for pool in pools])  # all but the bulky values
     supply = dict(zip(index.label.names, np.bincount(index.label.codes).tolist(), strict=False))
@@ -101,7 +101,7 @@ def _assign(index: Dataset, granted: Quotas, rng: np.random.Generator) -> np.nda
     return client
 
 
-def _scaling_warnings(table: Table, granted: Quotas, supply: Mapping[str, int]) -> tuple[str, ...]:
+def _scaling_warnings(table: PaperTable, granted: Quotas, supply: Mapping[str, int]) -> tuple[str, ...]:
     wanted = quotas(table)
     if granted == wanted:
         return ()
@@ -110,13 +110,13 @@ def _scaling_warnings(table: Table, granted: Quotas, supply: Mapping[str, int]) 
         f"{_totals(granted).total():,} windows, as no window is used twice: {_shortages(wanted, supply)}."
     )
     empty = [_name(number) for number, quota in enumerate(granted) if not quota.total()]
-    return (warning, f"Left out, for want of windows: {', '.join(empty)}.") if empty else (warning,)
+    return (warning, f"Left out, as they got no window: {', '.join(empty)}.") if empty else (warning,)
 
 
 def _shared_flow_warnings(dealt: Dataset) -> tuple[str, ...]:
     flows = np.unique(np.stack([dealt.group, dealt.client.codes]), axis=1)[0]
     shared = np.count_nonzero(np.unique(flows, return_counts=True)[1] > 1)
-    return (f"Flows with windows in more than one client, for want of others: {shared:,}.",) if shared else ()
+    return (f"Flows with windows in more than one client, as no other flows were left: {shared:,}.",) if shared else ()
 
 
 def _shortages(wanted: Quotas, supply: Mapping[str, int]) -> str:

@@ -38,13 +38,14 @@ def detect_rows(detector: Detector, inputs: Sequence[str | Path], scores: str | 
             logits, benign = detector.logits(encoder(rows)), manifest.classes.index(manifest.benign)
             score = detector.scores(logits)
             attack, logits[:, benign] = score >= manifest.threshold, -np.inf
+            numbers = rows.group + 1
             found = np.where(attack, logits.argmax(1), benign)
             if write_rows:
                 judged = score.tolist(), attack.astype(int).tolist(), names[found].tolist()
-                write_rows(zip(range(1, len(rows) + 1), *judged, [as_cell(str(path))] * len(rows), strict=True))
+                write_rows(zip(numbers.tolist(), *judged, [as_cell(str(path))] * len(rows), strict=True))
             for code in np.unique(found[attack]):
-                own = np.flatnonzero(found == code)
-                counts = {"rows": len(own), "first_row": int(own[0]) + 1, "last_row": int(own[-1]) + 1}
-                mean = round(float(score[own].mean()), 6)
+                flagged = numbers[found == code].tolist()
+                counts = {"rows": len(flagged), "first_row": flagged[0], "last_row": flagged[-1]}
+                mean = round(float(score[found == code].mean()), 6)
                 yield {"event": "rows", "class": manifest.classes[code], **counts, "score": mean, "file": str(path)}
             log.info("%s: %s of %s rows flagged", path, f"{attack.sum():,}", f"{len(rows):,}")

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Literal
 
 import numpy as np
@@ -32,6 +33,11 @@ _UNSIGNED = {
 }
 _TO_PYTHON = {mark: str.maketrans(mark, ".", groups) for mark, groups in _THOUSANDS.items()}
 _VOTERS_PER_COLUMN = 300
+# Letter case counts here, as `m` is no `M`.
+_SCALED = re.compile(
+    r"(?P<number>-?\d[\d.,]*)(?P<blank>\s*)(?:(?P<prefix>[kKMGT])(?P<binary>i)?|(?<=\s)(?=\S))(?:B|B/s|bit/s|[bp]ps)?"
+)
+_POWERS = {None: 0, "k": 1, "K": 1, "M": 2, "G": 3, "T": 4}
 
 
 def read_number(word: str, decimal: DecimalMark = ".") -> float:
@@ -50,6 +56,12 @@ def read_number(word: str, decimal: DecimalMark = ".") -> float:
     return sign * (int(word, 16) if _HEX.fullmatch(word) else _NAMED.get(word, math.nan))
 
 
+def _read_scaled(cell: re.Match[str], decimal: DecimalMark) -> float:
+    """The number of a cell such as `9.5 M` or `2 KiB`, or NaN."""
+    factor = (1024 if cell["binary"] else 1000) ** _POWERS[cell["prefix"]]
+    return float(Decimal(repr(read_number(cell["number"], decimal))) * factor)
+
+
 def number_name(number: float) -> str:
     """The one spelling of a number that serves as a category or a class: `0`, `0.0` and `-0` are all `0`."""
     return repr(float(number) + 0.0).removesuffix(".0")
@@ -62,7 +74,9 @@ def decimal_mark(columns: Mapping[str, pa.DictionaryArray], separator: str, file
     for name, cells in columns.items():
         marked = cells.dictionary.filter(pc.match_substring_regex(cells.dictionary, "[.,]"))
         for text in marked[:_VOTERS_PER_COLUMN].to_pylist():
-            point, comma = read_number(cell_key(text), "."), read_number(cell_key(text), ",")
+            scaled = _SCALED.fullmatch(text.strip())
+            word = scaled["number"] if scaled else cell_key(text)
+            point, comma = read_number(word, "."), read_number(word, ",")
             if math.isnan(point) != math.isnan(comma):
                 votes["," if math.isnan(point) else "."] += 1
             elif abs(point - comma) > 0 and ("," in text or separator != ","):
@@ -84,7 +98,8 @@ class Column:
     words: tuple[str, ...]
 
     @classmethod
-    def read(cls, cells: pa.DictionaryArray, decimal: DecimalMark) -> "Column":
+    def read(cls, cells: pa.DictionaryArray, decimal: DecimalMark, numeric: bool | None = None) -> "Column":
+        """`numeric` says whether the column holds numbers, if that is known. In others, `4 G` is a word."""
         texts = pc.utf8_trim_whitespace(cells.dictionary)
         # Arrow converts the plain numbers, which are nearly all; `read_number` would give the same.
         plain = pc.match_substring_regex(texts, rf"^-?[0-9]+([{decimal}][0-9]+)?([eE][+-]?[0-9]+)?$")
@@ -92,10 +107,19 @@ class Column:
         numbers = digits.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
         words = np.full(len(texts), None, object)
         others = np.flatnonzero(np.isnan(numbers))
-        for position, word in zip(others, map(cell_key, texts.take(others).to_pylist()), strict=True):
+        scaled = {}
+        for position, text in zip(others, texts.take(others).to_pylist(), strict=True):
+            word = cell_key(text)
             numbers[position] = number = read_number(word, decimal)
             if math.isnan(number) and word not in MISSING:
                 words[position] = word
+                if match := _SCALED.fullmatch(text):
+                    scaled[position] = match
+        if numeric is None:  # 3G, 4G and 5G alone are names
+            numeric = len(others) < len(texts) or any(m["blank"] or decimal in m["number"] for m in scaled.values())
+        for position, match in scaled.items() if numeric else ():
+            if not math.isnan(number := _read_scaled(match, decimal)):
+                numbers[position], words[position] = number, None
         return cls._distinct(cells.indices.to_numpy(), numbers, words)
 
     @classmethod
@@ -108,7 +132,7 @@ class Column:
             return parts[0]
         numbers, words = zip(*(part._values() for part in parts), strict=True)
         starts = np.cumsum([0, *map(len, numbers)])
-        codes = [part.codes % len(own) + start for part, own, start in zip(parts, numbers, starts, strict=False)]
+        codes = [part.codes % (part.distinct + 1) + start for part, start in zip(parts, starts, strict=False)]
         return cls._distinct(np.concatenate(codes), np.concatenate(numbers), np.concatenate(words))
 
     def __getitem__(self, chosen: np.ndarray) -> "Column":

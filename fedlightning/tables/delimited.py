@@ -33,14 +33,13 @@ class Layout:
     header: Sequence[str]
     skip: int = 0
     separator: str = ","
-    quote: str = '"'
+    quote: str | None = '"'
     escape: str | None = None
 
 
 def read_delimited(text: str, schema: Schema, file: str) -> Sheet:
     """The header is the first full line that names the label; without one, the schema or numbers name the columns."""
-    head = [match[0] for match in islice(re.finditer(r".*\n?", text), _HEAD_LINES)]
-    readings = {separator: _split_head(head, separator) for separator in _SEPARATORS}
+    readings = _head_by_separator(text)
     check_width(max(map(_usual_width, readings.values())), file)
     headed = [found for separator, rows in readings.items() if (found := _find_header(rows, separator, schema))]
     if headed:
@@ -52,6 +51,11 @@ def read_delimited(text: str, schema: Schema, file: str) -> Sheet:
     if titles:
         return replace(sheet, warnings=(f"{file}: skipped {titles} line(s) above the table", *sheet.warnings))
     return sheet
+
+
+def first_rows(text: str) -> list[list[str]]:
+    """The first lines' cells, under the separator that gives the most columns."""
+    return list(max(_head_by_separator(text).values(), key=_usual_width).values())
 
 
 def split_rows(text: str, layout: Layout, file: str) -> Sheet:
@@ -70,7 +74,7 @@ def split_rows(text: str, layout: Layout, file: str) -> Sheet:
             pyarrow.csv.ReadOptions(column_names=names, skip_rows=layout.skip, use_threads=False, block_size=1 << 24),
             pyarrow.csv.ParseOptions(
                 delimiter=layout.separator,
-                quote_char=layout.quote,
+                quote_char=layout.quote or False,
                 escape_char=layout.escape or False,
                 newlines_in_values=True,
                 invalid_row_handler=skip_misfit,
@@ -81,7 +85,7 @@ def split_rows(text: str, layout: Layout, file: str) -> Sheet:
         raise UserError(f"{file} cannot be split into rows ({error}). Look for a quote that never closes.") from error
     columns = {name: table[name].combine_chunks() for name in names}
     _refuse_swallowed_rows(columns, layout, file)
-    warnings = [_account_for(misfits, table.num_rows, text, layout, file)] if misfits else []
+    warnings = [_misfits_warning(misfits, table.num_rows, text, layout, file)] if misfits else []
     blank = _rows_equal_to(columns, [""] * len(names))
     repeated = _rows_equal_to(columns, layout.header) & ~blank
     if repeated.any():
@@ -89,6 +93,11 @@ def split_rows(text: str, layout: Layout, file: str) -> Sheet:
     if (blank | repeated).any():
         columns = {name: cells.filter(~(blank | repeated)) for name, cells in columns.items()}
     return Sheet(columns, layout.separator, warnings=tuple(warnings))
+
+
+def _head_by_separator(text: str) -> dict[str, dict[int, list[str]]]:
+    head = [match[0] for match in islice(re.finditer(r".*\n?", text), _HEAD_LINES)]
+    return {separator: _split_head(head, separator) for separator in _SEPARATORS}
 
 
 def _split_head(lines: list[str], separator: str) -> dict[int, list[str]]:
@@ -110,10 +119,14 @@ def _usual_width(rows: dict[int, list[str]]) -> int:
 
 
 def _find_header(rows: dict[int, list[str]], separator: str, schema: Schema) -> tuple[Layout, int] | None:
-    """The layout, and the number of rows above the header."""
+    """The layout, and the number of rows above the header. Without a label column, a header is all words."""
     fullest = max(map(_filled, rows.values()), default=0)
     for titles, (line, header) in enumerate(rows.items()):
-        if _filled(header) > max(1, fullest // 2) and any(schema.is_label(cell) for cell in header):
+        if _filled(header) <= max(1, fullest // 2):
+            continue
+        if not schema.label and _has_number(header):
+            break
+        if not schema.label or any(map(schema.is_label, header)):
             below = {number: row for number, row in rows.items() if number > line}
             width = _usual_width(below)
             # A separator may end the header alone, or every line but the header.
@@ -135,7 +148,7 @@ def _without_header(rows: dict[int, list[str]], separator: str, schema: Schema, 
     listed = (schema.columns + [""] * width)[:width]  # a separator may end each line
     fits = len(schema.columns) <= width and not any(_filled(row[len(schema.columns) :]) for row in rows.values())
     for names in (listed if fits and _has_number(first) else [], numbered):
-        if any(map(schema.is_label, names)):
+        if names and (not schema.label or any(map(schema.is_label, names))):
             return Layout(names, lines[titles - 1] if titles else 0, separator), titles
     if not _has_number(first):
         raise schema.no_label(file, first)
@@ -165,7 +178,7 @@ def _refuse_swallowed_rows(columns: dict[str, pa.DictionaryArray], layout: Layou
                 )
 
 
-def _account_for(misfits: list[str], rows: int, text: str, layout: Layout, file: str) -> str:
+def _misfits_warning(misfits: list[str], rows: int, text: str, layout: Layout, file: str) -> str:
     lines = sum(misfit.rstrip().count("\n") + 1 for misfit in misfits)
     line = text.count("\n", 0, f"\n{text}\n".find(f"\n{misfits[0].rstrip(chr(10))}\n")) + 1
     found = f"{lines:,} line(s) without {len(layout.header)} fields, first line {line}: {misfits[0][:60]!r}"

@@ -1,9 +1,11 @@
 """Rows → bounded float32 vectors, by rules fitted from the clients' merged training summaries."""
 
 import math
+import zlib
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -13,11 +15,13 @@ from fedlightning.errors import UserError
 from fedlightning.moments import signed_log
 from fedlightning.runs.formats import from_stored
 from fedlightning.tables.cells import number_name, read_number
-from fedlightning.tables.names import find_columns
+from fedlightning.tables.names import find_columns, listed
 from fedlightning.tables.summary import MISSING_CATEGORY, NumberSummary, count_categories
 
 BOUND = 10.0
 MAX_WIDTH = 4_096
+_DEFAULT_CATEGORIES = {"one_hot": 16, "code": 1_000}
+_UNSEEN = -1
 _BLOCK_ROWS = 16_384  # rows are transposed a block at a time, which spares memory and the processor's cache
 
 
@@ -29,7 +33,7 @@ class TableEncoding:
         scaling: `log` takes a number's signed logarithm and standardises it; `rank` gives its place among the
             training values.
         categories: `one_hot` gives each category an input; `code` gives each column one standardised number.
-        max_categories: How many of a column's most frequent categories are told apart; rarer ones count as unseen.
+        max_categories: How many of a column's most frequent categories are told apart; rarer ones count as one.
             By default 16 for `one_hot` and 1,000 for `code`.
     """
 
@@ -94,7 +98,14 @@ class _NumberRule:
 
 @dataclass(frozen=True)
 class _CategoryRule:
-    """`categories` run from the most frequent down. A category's code is its place; the unseen bucket comes last."""
+    """`categories` run from the most frequent down. A category's code is its place, and rarer ones share the next.
+
+    A category that training never saw is neutral: it gets the mean of the training rows' inputs.
+
+    Attributes:
+        shares: each category's share of the training rows. Empty in an encoder that was stored without them.
+        rare: checksums of the rarer categories, whose texts an exported model should not take along.
+    """
 
     name: str
     categories: list[str]
@@ -102,11 +113,13 @@ class _CategoryRule:
     width: int
     mean: float
     scale: float
+    shares: list[float] = field(default_factory=list)
+    rare: list[int] = field(default_factory=list)
 
     @classmethod
     def fit(cls, name: str, counts: Counter[str], settings: TableEncoding) -> "_CategoryRule":
         one_hot = settings.categories == "one_hot"
-        limit = settings.max_categories or (16 if one_hot else 1_000)
+        limit = settings.max_categories or _DEFAULT_CATEGORIES[settings.categories]
         ordered = sorted(counts, key=lambda category: (-counts[category], category))
         codes, rows = np.minimum(np.arange(len(ordered)), limit), [counts[category] for category in ordered]
         mean = float(np.average(codes, weights=rows))
@@ -115,18 +128,46 @@ class _CategoryRule:
         # Clipping would merge the rare codes, so the scale widens until all of them lie within the bound.
         scale = max(deviation, mean / BOUND, (len(kept) - mean) / BOUND)
         width = 0 if len(ordered) == 1 else len(kept) if one_hot else 1
-        return cls(name, kept, one_hot, width, mean, scale)
+        shares = (np.array(rows[:limit]) / sum(rows)).tolist()
+        return cls(name, kept, one_hot, width, mean, scale, shares, sorted(map(_checksum, ordered[limit:])))
 
     def encode(self, cells: np.ndarray, feature: Feature, out: np.ndarray) -> None:
-        if feature.kind == "category":
-            found, which = np.unique(_category_codes(cells), return_inverse=True)
-            names = [feature.categories[code] if code >= 0 else MISSING_CATEGORY for code in found]
+        names, which = _distinct_categories(cells, feature)
+        codes = np.array(list(map(self.code, names)), np.int32)
+        if self.one_hot:
+            inputs = np.where(
+                codes == _UNSEEN, self._shares[: self.width, None], codes == np.arange(self.width)[:, None]
+            )
         else:
-            found, which = np.unique(cells, return_inverse=True)
-            names = [MISSING_CATEGORY if np.isnan(number) else number_name(number) for number in found]
-        known = {category: code for code, category in enumerate(self.categories)}
-        codes = np.array([known.get(name, len(known)) for name in names], np.int32)[which]
-        out[:] = codes == np.arange(self.width)[:, None] if self.one_hot else (codes - self.mean) / self.scale
+            inputs = np.where(codes == _UNSEEN, 0, (codes - self.mean) / self.scale)[None]
+        out[:] = inputs.astype(np.float32)[:, which]
+
+    def code(self, category: str) -> int:
+        if category in self._codes:
+            return self._codes[category]
+        if self.shares:
+            is_rare = _checksum(category) in self._rare
+        else:  # there may have been rarer ones if the list is full
+            is_rare = len(self.categories) >= _DEFAULT_CATEGORIES["one_hot" if self.one_hot else "code"]
+        return len(self.categories) if is_rare else _UNSEEN
+
+    @cached_property
+    def _codes(self) -> dict[str, int]:
+        return {category: code for code, category in enumerate(self.categories)}
+
+    @cached_property
+    def _rare(self) -> frozenset[int]:
+        return frozenset(self.rare)
+
+    @cached_property
+    def _shares(self) -> np.ndarray:
+        """Where none were stored, the geometric series that has the stored mean code."""
+        if self.shares:
+            return np.array(self.shares)
+        codes = np.arange(len(self.categories))
+        series = np.linspace(0, 1, 1001)[:, None] ** codes
+        series /= series.sum(1, keepdims=True)
+        return series[np.abs(series @ codes - self.mean).argmin()]
 
 
 @dataclass(frozen=True)
@@ -186,9 +227,7 @@ class TableEncoder:
 
     def __call__(self, dataset: Dataset) -> np.ndarray:
         """float32 [rows, width], within ±`BOUND`."""
-        positions = {feature.name: position for position, feature in enumerate(dataset.features)}
-        sources = [positions[name] for name in find_columns(self.columns, positions, "The trained model")]
-        ends = np.cumsum([rule.width for rule in self.rules])
+        sources, ends = self._sources(dataset), np.cumsum([rule.width for rule in self.rules])
         encoded = np.empty((len(dataset), *self.shape), np.float32)
         for start in range(0, len(dataset), _BLOCK_ROWS):
             cells = np.asarray(dataset.x[start : start + _BLOCK_ROWS]).T.copy()
@@ -197,6 +236,36 @@ class TableEncoder:
                 rule.encode(cells[source], dataset.features[source], block[end - rule.width : end])
             encoded[start : start + _BLOCK_ROWS] = block.T
         return encoded
+
+    def has_seen(self, column: str, category: str) -> bool:
+        return any(
+            isinstance(r, _CategoryRule) and r.name == column and r.code(category) != _UNSEEN for r in self.rules
+        )
+
+    def unseen_warnings(self, dataset: Dataset) -> list[str]:
+        """A line for each column that the model uses and that has categories which it does not know."""
+        warnings = []
+        for rule, source in zip(self.rules, self._sources(dataset), strict=True):
+            if not isinstance(rule, _CategoryRule) or not rule.width:
+                continue
+            names, which = _distinct_categories(np.asarray(dataset.x[:, source]), dataset.features[source])
+            rows = Counter(dict(zip(names, np.bincount(which).tolist(), strict=True)))
+            unseen = [name for name, _ in rows.most_common() if rule.code(name) == _UNSEEN]
+            effect = "is unseen in training, and counts as neutral"
+            if not unseen and not rule.shares:
+                unseen = [name for name, _ in rows.most_common() if rule.code(name) == len(rule.categories)]
+                effect = "was rare or unseen in training, and counts as rare. Train again to make unseen ones neutral"
+            if unseen:
+                count, shown = sum(rows[name] for name in unseen), listed((name or "(empty)" for name in unseen), 5)
+                warnings.append(
+                    f"In {count:,} of {len(dataset):,} rows, the category of column {rule.name!r} ({shown}) {effect}"
+                )
+        return warnings
+
+    def _sources(self, dataset: Dataset) -> list[int]:
+        """The position of each rule's column among the features."""
+        positions = {feature.name: position for position, feature in enumerate(dataset.features)}
+        return [positions[name] for name in find_columns(self.columns, positions, "The trained model")]
 
     def state(self) -> dict[str, Any]:
         """Plain JSON values, from which `from_state` makes an equal encoder."""
@@ -224,6 +293,19 @@ def _total(parts: Iterable[Counter[str]]) -> Counter[str]:
     for part in parts:
         total.update(part)
     return total
+
+
+def _distinct_categories(cells: np.ndarray, feature: Feature) -> tuple[list[str], np.ndarray]:
+    """The categories that occur, and each row's index into them."""
+    if feature.kind == "category":
+        found, which = np.unique(_category_codes(cells), return_inverse=True)
+        return [feature.categories[code] if code >= 0 else MISSING_CATEGORY for code in found], which
+    found, which = np.unique(cells, return_inverse=True)
+    return [MISSING_CATEGORY if np.isnan(number) else number_name(number) for number in found], which
+
+
+def _checksum(category: str) -> int:
+    return zlib.crc32(category.encode())
 
 
 def _category_codes(cells: np.ndarray) -> np.ndarray:

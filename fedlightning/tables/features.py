@@ -23,11 +23,11 @@ def after_guesses(
             guessed.append(f"{name!r} ({reason})")
         elif column.distinct or not name.startswith("Unnamed: "):  # otherwise a separator ends each line
             kept[name] = column
-    account = f"Left out what looks like no feature: {', '.join(guessed)}. Name a column in data.keep to use it"
+    explanation = f"Left out what looks like no feature: {', '.join(guessed)}. Name a column in data.keep to use it"
     if not kept:
-        raise UserError(f"The table has no feature column left. {account if guessed else 'Check data.drop'}.")
+        raise UserError(f"The table has no feature column left. {explanation if guessed else 'Check data.drop'}.")
     if guessed:
-        warnings.append(account)
+        warnings.append(explanation)
     return kept
 
 

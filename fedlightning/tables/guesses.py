@@ -25,8 +25,12 @@ _ID_WORDS = {"id", "uid", "uuid", "guid", "idx", "ip", "addr", "mac"}
 _ROW_WORDS = {"unnamed", "index", "row", "no", "nr", "number", "record", "serial"}
 _STAMP_WORDS = {"timestamp", "stamp", "datetime", "date", "ts", "epoch"}
 _TIME_WORDS = {"time", "day", "stime", "ltime", "created", "updated"}
-_LABEL_WORDS = {"label", "labels", "class", "attack", "category", "subcategory", "cat", "type", "target", "result"}
-_LABEL_WORDS |= {"anomaly", "malicious", "threat", "outcome", "family", "y"}
+# Features are seldom named by the first of these, but often by the second, as in `protocol_type`.
+_LABEL_NAME = re.compile(
+    r"label|categor|attack|anomal|malicious|malware|threat|tactic|technique|^(sub)?(class|cat|family)$"
+)
+_VAGUE_LABEL_WORDS = {"type", "subtype", "target", "result", "outcome", "y"}
+_ENOUGH_CLASS_ROWS = 5
 
 
 def reason_to_leave_out(name: str, column: Column, label: Names) -> str | None:
@@ -84,20 +88,35 @@ def _identifies(words: list[str], column: Column) -> bool:
 
 
 def _copies_label(words: list[str], column: Column, label: Names) -> bool:
-    """The label in other words, a finer label, or a coarser one. An honest feature may single out an attack, too."""
+    """The label in other words, or a finer, coarser or overlapping one.
+
+    An honest feature may single out an attack too, so the less a column's name is like a label's, the more it takes.
+    """
     rows, values, classes = len(column.codes), column.distinct + 1, len(label.names)
-    named = bool(_LABEL_WORDS.intersection(words))
+    clearly_named = any(map(_LABEL_NAME.search, words))
+    named = clearly_named or bool(_VAGUE_LABEL_WORDS.intersection(words))
     if (rows < _ENOUGH_ROWS and not named) or column.distinct > min(max(rows / 4, classes), 1_000):
         return False
     counts = np.bincount((column.codes + 1) * classes + label.codes, minlength=values * classes).reshape(values, -1)
     gives_class, follows_class = _predicts(counts), _predicts(counts.T)
-    if named or (gives_class and follows_class):
-        return gives_class or follows_class
     if gives_class:
-        return not column.numeric
-    normal = np.array(label.names) == benign_class(label.names)
-    binary = np.stack([counts[:, normal].sum(1), counts[:, ~normal].sum(1)], 1)
-    return _predicts(binary) and _predicts(binary.T)
+        return named or follows_class or not column.numeric
+    if named and follows_class:
+        return True
+    sizeable = np.flatnonzero(counts.sum(0) >= _ENOUGH_CLASS_ROWS)
+    if clearly_named and any(_predicts(_one_against_rest(counts, code)) for code in sizeable):
+        return True
+    benign = benign_class(label.names)
+    if benign is None:
+        return False
+    binary = _one_against_rest(counts, label.names.index(benign))
+    usual_when_benign = ("-", *column.names())[binary[:, 0].argmax()]  # the first row of counts is for missing cells
+    says_benign = not column.numeric and benign_class([usual_when_benign]) is not None
+    return _predicts(binary) and (named or says_benign or _predicts(binary.T))
+
+
+def _one_against_rest(counts: np.ndarray, code: int) -> np.ndarray:
+    return np.stack([counts[:, code], counts.sum(1) - counts[:, code]], 1)
 
 
 def _predicts(counts: np.ndarray) -> bool:

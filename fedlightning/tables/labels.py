@@ -2,16 +2,18 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from fedlightning.dataset import Names
+from fedlightning.dataset import Names, benign_class
 from fedlightning.errors import UserError
 from fedlightning.tables.cells import MISSING, number_name, read_number
 from fedlightning.tables.names import clean, listed, name_key
 
 MAX_CLASSES = 1_000
+_BLANK_ROWS, _BLANK_SHARE = 3, 0.1  # fewer blank labels than either of these are omissions
+_TYPO_SHARE, _TYPO_LETTERS = 0.2, 5  # a mistyped label is rare beside the right one, and DoS is no typo of DDoS
 
 
 def class_key(label: str) -> str:
@@ -19,8 +21,13 @@ def class_key(label: str) -> str:
     return name_key(_class_name(label))
 
 
-def read_classes(labels: Names, classes: Mapping[str, Sequence[str]], column: str) -> Names:
-    """Each row's class, or -1 without a label. A label that `classes` does not list follows them as its own class."""
+def read_classes(
+    labels: Names, classes: Mapping[str, Sequence[str]], column: str, join_twins: bool, warnings: list[str]
+) -> Names:
+    """Each row's class, or -1 without a label. Labels that `classes` does not list follow them as further classes.
+
+    With `join_twins`, a further class that differs from another only in blanks and hyphens becomes that one.
+    """
     labels = without_unused(labels)
     if len(labels.names) > 10 * MAX_CLASSES or len(set(map(class_key, labels.names))) > MAX_CLASSES:
         raise UserError(
@@ -29,11 +36,33 @@ def read_classes(labels: Names, classes: Mapping[str, Sequence[str]], column: st
         )
     meaning = {class_key(name): name for name in classes}
     stated: dict[str, str] = {}
-    for name, label in ((name, label) for name, own in classes.items() for label in own if label):
+    for name, label in ((name, label) for name, texts in classes.items() for label in texts):
         if stated.setdefault(class_key(label), name) != name:
             raise UserError(f"data.schema lists the label {label!r} under two classes. Remove it from one.")
     # A dash is a label: Zeek-style logs give it to benign rows.
-    return _merge_spellings(labels, _class_name, meaning | stated, MISSING - {"-"})
+    label = _merge_spellings(labels, _class_name, meaning | stated, MISSING - {"-"})
+    if join_twins:
+        label = _join_twins(label, meaning | stated, warnings)
+    warnings += _typo_warnings(label, classes)
+    return label
+
+
+def blanks_as_benign(label: Names, allowed: Sequence[str], warnings: list[str]) -> Names:
+    """Where many labels are blank and no other is benign, as in UNSW-NB15, the blank ones are the benign class.
+
+    `allowed` lists the classes that there may be, or is empty.
+    """
+    blank = label.codes < 0
+    name = benign_class(allowed) if allowed else benign_class(label.names) or "Normal"
+    many = blank.sum() >= max(_BLANK_ROWS, _BLANK_SHARE * len(blank)) and not blank.all()
+    if not name or not many or benign_class(present(label, ~blank)):
+        return label
+    warnings.append(
+        f"{blank.sum():,} row(s) have a blank label, and no label means benign, so they are the class {name!r}. "
+        "If they are unlabelled, name that class in data.drop_classes"
+    )
+    names = label.names if name in label.names else (*label.names, name)
+    return Names(np.where(blank, names.index(name), label.codes).astype(np.int32), names)
 
 
 def read_clients(cells: Names) -> Names:
@@ -70,6 +99,49 @@ def _merge_spellings(cells: Names, tidy: Callable[[str], str], given: dict[str, 
     codes = {name: code for code, name in enumerate(dict.fromkeys([*given.values(), *others]))}
     recode = [codes[chosen[key]] if key in chosen else -1 for key in map(name_key, spellings)]
     return Names(np.array(recode, np.int32)[cells.codes], tuple(codes))
+
+
+def _rows_by_class(label: Names) -> dict[str, int]:
+    return dict(
+        zip(label.names, np.bincount(label.codes + 1, minlength=len(label.names) + 1)[1:].tolist(), strict=True)
+    )
+
+
+def _twin_key(name: str) -> str:
+    """Without the blanks and hyphens between letters."""
+    return re.sub(r"(?<=[^\W\d])[ -]+(?=[^\W\d])", "", name_key(name))
+
+
+def _join_twins(label: Names, given: Mapping[str, str], warnings: list[str]) -> Names:
+    """Twins take the name of a `given` class (by label), otherwise the most frequent one's."""
+    rows, stated = _rows_by_class(label), set(given.values())
+    chosen = {_twin_key(text): name for text, name in given.items()}
+    joined = {}
+    for name in sorted(label.names, key=lambda name: (-rows[name], len(name))):
+        joined[name] = name if name in stated else chosen.setdefault(_twin_key(name), name)
+        if joined[name] != name:
+            warnings.append(
+                f"{rows[name]:,} row(s) with the label {name!r} count as {joined[name]!r}. "
+                "To keep them apart, list both in data.classes"
+            )
+    names = tuple(name for name in label.names if joined[name] == name)
+    recode = [*(names.index(joined[name]) for name in label.names), -1]
+    return Names(np.array(recode, np.int32)[label.codes], names)
+
+
+def _typo_warnings(label: Names, stated: Collection[str]) -> list[str]:
+    """For each rare class that is one letter away from a frequent one."""
+    rows = _rows_by_class(label)
+    keys = {name: _twin_key(name) for name in rows if not re.search(r"\d", name)}
+    # Two words have one of these in common if a letter was added, lost, changed or moved.
+    shortened = {name: {key[:at] + key[at + 1 :] for at in range(len(key) + 1)} for name, key in keys.items()}
+    return [
+        f"The class {rare!r} ({rows[rare]:,} rows) may be a misspelling of {usual!r}. A schema's classes can join them"
+        for rare in keys
+        if rare not in stated and len(keys[rare]) >= _TYPO_LETTERS
+        for usual in keys
+        if 0 < rows[rare] <= _TYPO_SHARE * rows[usual] and shortened[rare] & shortened[usual]
+    ]
 
 
 def _natural_order(name: str) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """Several files' cells as one table, with columns matched by name."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from fedlightning.tables.cells import Column, DecimalMark, decimal_mark
 from fedlightning.tables.names import find_columns, listed, name_key
 from fedlightning.tables.schema import Schema
 from fedlightning.tables.sheet import Sheet, column_names
+from fedlightning.tables.units import skipped_warning, unit_rows_by_label
 
 
 @dataclass(frozen=True)
@@ -23,50 +24,77 @@ class FileRows:
     Attributes:
         names: the spelling of every column, read or not.
         columns: those that may become features.
-        label: the label column's texts.
-        client: the client column's texts, or "all".
+        label: the label column's texts, if there is one.
+        client: the client column's texts, if there is one.
     """
 
     path: Path
     names: dict[str, str]
     columns: dict[str, Column]
-    label: Names
-    client: Names
+    rows: int
+    label: Names | None
+    client: Names | None
     categorical: frozenset[str]
     warnings: tuple[str, ...]
 
     def __len__(self) -> int:
-        return len(self.label.codes)
+        return self.rows
 
 
 def interpret(
-    path: Path, sheet: Sheet, schema: Schema, client: str | None, unwanted: Collection[str], mark: DecimalMark | None
+    path: Path,
+    sheet: Sheet,
+    schema: Schema,
+    client_column: str | None,
+    unwanted: Collection[str],
+    numeric: Mapping[str, bool],
+    mark: DecimalMark | None,
 ) -> FileRows:
     """Read the cells of all columns but the label, the client and those whose key is `unwanted`."""
-    names = column_names([schema.renamed(name) for name in sheet.columns], str(path))
-    cells = dict(zip(names, sheet.columns.values(), strict=True))
-    label = next((_texts(cells.pop(name)) for name in names if schema.is_label(name)), None)
-    if label is None:
-        raise schema.no_label(str(path), names)
-    if not len(label.codes):
+    cells = renamed_cells(sheet, schema, path)
+    names = {name_key(name): name for name in cells}
+    rows = max(map(len, cells.values()), default=0)
+    label = next((_texts(cells.pop(name)) for name in names.values() if schema.is_label(name)), None)
+    if label is None and schema.label:
+        raise schema.no_label(str(path), names.values())
+    if not rows:
         raise UserError(f"{path} has a header but no rows. Export or download it again.")
-    clients = Names.repeat("all", len(label.codes))
-    if client:
-        clients = _texts(cells.pop(*find_columns([client], cells, f"{path}: data.client_column")))
+    client = None
+    if client_column:
+        client = _texts(cells.pop(*find_columns([client_column], cells, f"{path}: data.client_column")))
+    categorical = frozenset(schema.keys(sheet.categorical))
+    numeric = {**dict.fromkeys(categorical, False), **numeric}
     cells = {name: texts for name, texts in cells.items() if name_key(name) not in unwanted}
-    columns, warnings = read_columns(cells, sheet, mark, path)
-    categorical = frozenset(name_key(schema.renamed(name)) for name in sheet.categorical)
-    return FileRows(path, {name_key(name): name for name in names}, columns, label, clients, categorical, warnings)
+    columns, warnings = read_columns(cells, sheet, numeric, mark, path)
+
+    of_numbers = [column for key, column in columns.items() if numeric.get(key, column.numeric) and len(column.numbers)]
+    skipped = unit_rows_by_label(of_numbers, label, rows)
+    if skipped.any():
+        columns = {key: column[~skipped] for key, column in columns.items()}
+        rows, label, client = rows - int(skipped.sum()), label and label[~skipped], client and client[~skipped]
+        warnings.append(skipped_warning(path, skipped))
+    return FileRows(path, names, columns, rows, label, client, categorical, tuple(warnings))
+
+
+def renamed_cells(sheet: Sheet, schema: Schema, path: Path) -> dict[str, pa.DictionaryArray]:
+    """The sheet's columns under the schema's names."""
+    names = column_names([schema.renamed(name) for name in sheet.columns], str(path))
+    return dict(zip(names, sheet.columns.values(), strict=True))
 
 
 def read_columns(
-    cells: dict[str, pa.DictionaryArray], sheet: Sheet, mark: DecimalMark | None, path: Path
-) -> tuple[dict[str, Column], tuple[str, ...]]:
-    """Some of the sheet's columns by key, and all its warnings."""
-    warnings, decimal = sheet.warnings, mark or decimal_mark(cells, sheet.separator, str(path))
+    cells: Mapping[str, pa.DictionaryArray],
+    sheet: Sheet,
+    numeric: Mapping[str, bool],
+    mark: DecimalMark | None,
+    path: Path,
+) -> tuple[dict[str, Column], list[str]]:
+    """Some of the sheet's columns by key, and all its warnings. `numeric` says which are known to hold numbers."""
+    warnings, decimal = list(sheet.warnings), sheet.decimal or mark or decimal_mark(cells, sheet.separator, str(path))
     if decimal == "," and not mark:
-        warnings += (f"{path}: read numbers with a decimal comma; data.decimal overrules that",)
-    return {name_key(name): Column.read(texts, decimal) for name, texts in cells.items()}, warnings
+        warnings.append(f"{path}: read numbers with a decimal comma; data.decimal overrules that")
+    keyed = {name_key(name): texts for name, texts in cells.items()}
+    return {key: Column.read(texts, decimal, numeric.get(key)) for key, texts in keyed.items()}, warnings
 
 
 def joined_column(files: Sequence[FileRows], key: str) -> Column:

@@ -18,7 +18,7 @@ class Schema:
     """The keys of a schema file.
 
     Attributes:
-        label: the column that holds the class.
+        label: the column that holds the class; empty if no column does.
         wants: which file this describes, and where it is published.
         columns: the names of the columns, for a file without a header.
         classes: each class, in order, with the labels that mean it besides its own name. Empty: every label is a class.
@@ -28,7 +28,7 @@ class Schema:
         rename: another release's name for a column, with the name used here.
     """
 
-    label: str
+    label: str = ""
     wants: str = ""
     columns: list[str] = field(default_factory=list)
     classes: dict[str, list[str]] = field(default_factory=dict)
@@ -45,16 +45,22 @@ class Schema:
         """The `name_key` of each column, under the name used here."""
         return {name_key(self.renamed(column)) for column in columns}
 
+    def spells(self, columns: Iterable[str], classes: Iterable[str] = ()) -> bool:
+        """Whether reading with this schema leaves these names of columns and classes as they are."""
+        names = {name_key(label): name for name, labels in self.classes.items() for label in (*labels, name)}
+        same_classes = all(names.get(name_key(name), name) == name for name in classes)
+        return same_classes and all(self.renamed(column) == column for column in columns)
+
     def is_label(self, column: str) -> bool:
-        return name_key(self.renamed(column)) == name_key(self.label)
+        return bool(self.label) and name_key(self.renamed(column)) == name_key(self.label)
 
     def no_label(self, file: str, columns: Iterable[str]) -> UserError:
         choices = offer(self.label, columns)
         return UserError(f"{file} has no column {self.label!r}. Set data.label to one of {choices}.")
 
     def with_label(self, label: str) -> "Schema":
-        """The schema for learning another column. Its classes no longer apply, and its own label would leak."""
-        if self.is_label(label):
+        """The schema for learning another column, or none. Its classes no longer apply, and its label would leak."""
+        if self.is_label(label) or not self.label:
             return self
         drop = {name: reason for name, reason in self.drop.items() if name_key(name) != name_key(label)}
         return replace(self, label=self.renamed(label), classes={}, drop=drop | {self.label: "the schema's label"})
@@ -64,7 +70,7 @@ def shipped_schemas() -> list[str]:
     return sorted(path.stem for path in _SHIPPED.glob("*.yaml"))
 
 
-def load_schema(name: str) -> Schema:
+def load_schema(name: str, needs_label: bool = True) -> Schema:
     """A shipped schema by its name, or a YAML file. `extends` takes the keys that it lacks from a shipped one."""
     path = _SHIPPED / f"{name}.yaml" if name in shipped_schemas() else Path(name).expanduser()
     if not path.is_file():
@@ -74,7 +80,7 @@ def load_schema(name: str) -> Schema:
         keys = yaml.load(path.read_bytes(), yaml.BaseLoader)
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"{path} cannot be read as YAML. Correct it: {error}") from error
-    if not isinstance(keys, dict) or not (keys.get("label") or keys.get("extends")):
+    if not isinstance(keys, dict) or (needs_label and not (keys.get("label") or keys.get("extends"))):
         raise UserError(f"{path} names no label column. Add a line such as `label: attack_type`.")
     base = keys.pop("extends", None)
     if base is not None and base not in shipped_schemas():
@@ -90,6 +96,7 @@ def _checked(key: str, value: Any, path: Path) -> Any:
     if key == "classes" and _fits(value, list[str]):
         value = {name: [] for name in value}
     elif key == "classes" and isinstance(value, dict):
+        value = {name: labels or [] for name, labels in value.items()}  # `Normal:` lists no label
         value = {name: [labels] if isinstance(labels, str) else labels for name, labels in value.items()}
     if not _fits(value, kinds[key]):
         raise UserError(f"{path}: write `{key}` in the form `{key}: {_FORMS[kinds[key]]}`.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from fedlightning.errors import UserError
+from fedlightning.tables.cells import DecimalMark
 from fedlightning.tables.names import clean, name_key
 
 MAX_COLUMNS = 2_000
@@ -18,12 +19,14 @@ class Sheet:
     Attributes:
         columns: dictionary-encoded strings, without nulls.
         separator: what divides the file's fields, which hints at its decimal mark.
+        decimal: the decimal mark, if the format fixes it.
         categorical: the columns that the file itself declares to be categories.
         warnings: what was skipped, and why.
     """
 
     columns: dict[str, pa.DictionaryArray]
     separator: str = ","
+    decimal: DecimalMark | None = None
     categorical: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
@@ -34,7 +37,7 @@ def check_width(columns: int, file: str) -> None:
 
 
 def column_names(header: Sequence[str], file: str) -> list[str]:
-    """A name of its own for each column. Blank and repeated names become `Unnamed: 0` and `name.1`, as in pandas."""
+    """A distinct name for each column. Blank and repeated names become `Unnamed: 0` and `name.1`, as in pandas."""
     check_width(len(header), file)
     names: dict[str, str] = {}
     for position, text in enumerate(header):

@@ -1,8 +1,10 @@
 from calendar import timegm
 from collections import Counter
 
+import pandas as pd
 import pytest
 
+from fedlightning.datamodules.sources import cicddos2019
 from fedlightning.datamodules.sources.cicddos2019 import TABLE_1, CICDDoS2019
 from fedlightning.datamodules.sources.paper_clients import quotas
 from fedlightning.errors import UserError
@@ -22,8 +24,8 @@ DAYS = {
         (2018, 12, 1),
         "192.168.50.1",
         4,
-        "NTP 1035 1044, DNS 1052 1104, LDAP 1122 1131, MSSQL 1136 1144, NetBIOS 1150 1159, SNMP 1212 1222, "
-        "SSDP 1227 1236, UDP 1245 1308, UDP-Lag 1311 1314, WebDDoS 1318 1328, SYN 1329 1333, TFTP 1335 1714",
+        "NTP 1035 1044, DNS 1052 1104, LDAP 1123 1131, MSSQL 1136 1144, NetBIOS 1150 1159, SNMP 1212 1222, "
+        "SSDP 1227 1235, UDP 1245 1303, UDP-Lag 1311 1314, WebDDoS 1318 1328, SYN 1331 1333, TFTP 1335 1714",
     ),
 }
 TYPES = [
@@ -56,8 +58,7 @@ def write_day(folder, prefix):
         packets = [(at(first), ATTACKER, victim, port, kind) for port in ports]
         packets += [(at(first), "192.168.50.6", victim, p + i, "benign") for p in ports for i in (0, 50, 100)]
         packets += [(at(last) + 59, victim, ATTACKER, port, kind) for port in ports]
-        if kind != "WebDDoS":  # SYN follows it at once
-            packets += [(at(last) + 60, ATTACKER, victim, port + 50, "outside the timetable") for port in ports]
+        packets += [(at(last) + 60, ATTACKER, victim, port + 50, "outside the timetable") for port in ports]
         write_capture(folder / f"{prefix}_0{chunk or ''}", [(*p[:4], PAYLOAD_BYTES[p[4]]) for p in packets])
 
 
@@ -121,3 +122,13 @@ def test_a_chunk_that_is_there_twice_is_an_error(root):
     (root / "SAT-03-11-2018_02").touch()
     with pytest.raises(UserError, match="same chunk"):
         CICDDoS2019(str(root)).load(seed=0)
+
+
+def test_no_period_begins_before_its_csv_file_or_runs_into_the_next(real_data):
+    periods = {kind: (start + ":00", end + ":00") for kind, start, end in cicddos2019.DAYS[1].timetable}
+    files = {kind: f"DrDoS_{kind}" for kind in ("NTP", "DNS", "LDAP", "MSSQL", "NetBIOS", "UDP")}
+    for kind, name in (files | {"UDP-Lag": "UDPLag", "SYN": "Syn"}).items():
+        rows = pd.read_csv(real_data / "tables" / "cicddos2019" / "csv_heads" / f"{name}.csv", nrows=300)
+        first = rows[" Timestamp"][rows[" Label"] != "BENIGN"].min()[11:19]
+        assert first <= periods[kind][0]
+        assert all(end <= first for start, end in periods.values() if start < periods[kind][0])

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedlightning.datamodules.sources.paper_clients import Row, Table, deal, quotas, scale_down
+from fedlightning.datamodules.sources.paper_clients import PaperClient, PaperTable, deal, quotas, scale_down
 from fedlightning.dataset import Dataset, Feature, Names, Split
 from fedlightning.errors import UserError
 from tests.datamodules.miniature import counts
 
-TABLE = Table("Table 9", (Row(("A", "B"), 21), Row(("A",), 29), Row(("C",), 50)))
+TABLE = PaperTable("Table 9", (PaperClient(("A", "B"), 21), PaperClient(("A",), 29), PaperClient(("C",), 50)))
 
 
 def pools(**flows_by_label):
@@ -49,7 +49,7 @@ def test_ample_data_give_the_tables_counts_in_whole_flows():
 
 
 def test_a_flow_with_several_labels_stays_in_one_client():
-    table = Table("Table 9", (Row(("A",), 10), Row(("A",), 10)))
+    table = PaperTable("Table 9", (PaperClient(("A",), 10), PaperClient(("A",), 10)))
     data = deal(pools(A=flows(0, 20), benign=flows(0, 20)), table, seed=0)
     assert clients_per_flow(data) == dict.fromkeys(range(20), 1)
 
@@ -57,7 +57,7 @@ def test_a_flow_with_several_labels_stays_in_one_client():
 def test_a_flow_is_shared_only_for_want_of_others():
     data = deal(pools(benign=[0] * 100, A=flows(100, 40), B=flows(200, 10), C=flows(300, 50)), TABLE, seed=0)
     assert len(data) == 200
-    assert data.warnings == ("Flows with windows in more than one client, for want of others: 1.",)
+    assert data.warnings == ("Flows with windows in more than one client, as no other flows were left: 1.",)
 
 
 def test_a_scarce_type_shrinks_alone_and_an_absent_one_drops_its_client():
@@ -70,7 +70,7 @@ def test_a_scarce_type_shrinks_alone_and_an_absent_one_drops_its_client():
 
 
 def test_scarce_benign_windows_spare_a_type_that_is_already_small():
-    table = Table("Table 9", (Row(("A",), 100), Row(("B",), 100)))
+    table = PaperTable("Table 9", (PaperClient(("A",), 100), PaperClient(("B",), 100)))
     assert scale_down(quotas(table), {"A": 500, "B": 10, "benign": 60}) == [
         {"A": 50, "benign": 50},
         {"B": 10, "benign": 10},

@@ -40,6 +40,12 @@ def meanings(column):
         ("3-", ".", -3),
         ("50%", ".", 0.5),
         ("１２", ".", 12),
+        ("  9.5 M", ".", 9_500_000),
+        ("1,1G", ",", 1_100_000_000),
+        ("2 KiB", ".", 2048),
+        ("512 B", ".", 512),
+        ("9.5 m", ".", "9.5 m"),
+        ("5G", ".", "5g"),
         ("1_000", ".", "1_000"),
         ("12,5", ".", "12,5"),
         ("192.168.100.200", ",", "192.168.100.200"),
@@ -76,6 +82,17 @@ def test_joining_and_selecting_keep_every_cell(parts):
     assert odd.distinct == len(set(whole[1::2]) - {None})
 
 
+def test_a_bare_prefix_counts_among_numbers_and_never_among_categories():
+    assert meanings(Column.read(texts("10K", "7"), ".")) == [10_000, 7]
+    assert meanings(Column.read(texts("10K"), ".", numeric=True)) == [10_000]
+    assert meanings(Column.read(texts("2.4 G", "7"), ".", numeric=False)) == ["2.4 g", 7]
+
+
+@given(st.integers(1, 9999), st.sampled_from([("k", 3), ("M", 6), ("G", 9), ("T", 12)]))
+def test_scaled_numbers_are_exact(tenths, prefix):
+    assert meanings(Column.read(texts(f"{tenths / 10} {prefix[0]}"), ".")) == [tenths * 10 ** (prefix[1] - 1)]
+
+
 def test_spellings_of_zero_are_one_category():
     column = Column.read(texts("0", "0.0", "-0", "0x00", "GET"), ".")
     assert (column.names(), column.numeric) == (("0", "get"), False)
@@ -86,6 +103,7 @@ def test_spellings_of_zero_are_one_category():
     [
         (["1,234", "0,5"], ";", ","),
         (["1,234", "0.5"], ";", "."),
+        (["9,5 M", "7"], ";", ","),
         (["1.234"], ",", "."),
         (["10.100.100.100", "7"], ";", "."),
         ([*map(str, range(1000)), "0,5"], ";", ","),

@@ -63,25 +63,45 @@ def test_constant_columns_give_no_input(value, clients, scaling):
 def test_one_hot_keeps_the_most_frequent_categories_of_all_clients():
     encoder = fit(rows(a=["rare", "tcp", None, "udp", "tcp", None, "tcp", "udp"]), 4, max_categories=3)
     encoded = encoder(rows(a=["udp", "new", "rare", None, "tcp"]))
-    assert encoded.tolist() == [[0, 0, 1], [0, 0, 0], [0, 0, 0], [0, 1, 0], [1, 0, 0]]
+    assert encoded.tolist() == [[0, 0, 1], [3 / 8, 2 / 8, 2 / 8], [0, 0, 0], [0, 1, 0], [1, 0, 0]]
 
 
 def test_a_category_outside_the_training_rows_is_unseen():
     dataset = rows(a=["x", "y", "test only"])
-    assert fit(dataset[np.arange(2)])(dataset).tolist() == [[1, 0], [0, 1], [0, 0]]
+    assert fit(dataset[np.arange(2)])(dataset).tolist() == [[1, 0], [0, 1], [0.5, 0.5]]
 
 
 def test_codes_are_standardised_and_rare_ones_stay_apart():
-    assert fit(rows(a=["y", "x"]), categories="code")(rows(a=["x", "y", "new"])).tolist() == [[-1], [1], [3]]
-    encoded = fit(rows(a=["a"] * 5000 + list("bcd")), categories="code")(rows(a=list("abcde")))[:, 0]
+    assert fit(rows(a=["y", "x"]), categories="code")(rows(a=["x", "y", "new"])).tolist() == [[-1], [1], [0]]
+    encoded = fit(rows(a=["a"] * 5000 + list("bcd")), categories="code", max_categories=3)(rows(a=list("abcd")))[:, 0]
     assert (np.diff(encoded) > 0).all()
     assert encoded[-1] == 10
+
+
+@given(st.lists(st.sampled_from("abcdef"), min_size=2).filter(lambda words: len(set(words)) > 1), SETTINGS)
+def test_an_unseen_category_gets_the_mean_of_the_training_inputs(words, settings):
+    encoder = TableEncoder.fit([rows(a=words)], settings)
+    np.testing.assert_allclose(encoder(rows(a=["new"]))[0], encoder(rows(a=words)).mean(0), atol=1e-5)
+    assert encoder.unseen_warnings(rows(a=words)) == []
+
+
+def test_an_encoder_stored_without_shares_estimates_them():
+    def stored(words, **settings):
+        rule = fit(rows(a=words), **settings).state()["rules"][0]
+        return TableEncoder.from_state({"rules": [{key: rule[key] for key in rule.keys() - {"shares", "rare"}}]})
+
+    new = rows(a=["new"])
+    np.testing.assert_allclose(stored(list("aaab"))(new), [[0.75, 0.25]], atol=1e-3)
+    assert stored(list("aaab"), categories="code")(new).tolist() == [[0]]
+    full = stored([f"c{number}" for number in range(17)])  # cannot tell the 17th from a new one
+    assert not full(new).any()
+    assert "rare or unseen" in full.unseen_warnings(new)[0]
 
 
 def test_columns_match_by_name_whatever_their_order_and_kind():
     encoder = fit(rows(Size=[1 - math.e, math.e - 1], method=["0", "get"]))
     other = rows(extra=[1, 2, 3], METHOD=[-0.0, 5, None], size=[repr(math.e - 1), "broken", None])
-    np.testing.assert_allclose(encoder(other), [[1, 1, 0], [0, 0, 0], [0, 0, 0]], atol=1e-6)
+    np.testing.assert_allclose(encoder(other), [[1, 1, 0], [0, 0.5, 0.5], [0, 0.5, 0.5]], atol=1e-6)
     with pytest.raises(UserError, match="'method'"):
         encoder(rows(size=[1]))
 

@@ -90,6 +90,24 @@ def test_cicddos2019_joins_both_releases_and_both_days(tables):
 
 
 @pytest.mark.parametrize(
+    ("path", "schema"),
+    [
+        ("nsl_kdd/KDDTest+.txt.gz", "nsl_kdd"),
+        ("scada2014", "scada_gas"),
+        ("ton_iot", "toniot"),
+        ("edge_iiotset", "edge_iiotset"),
+        ("cicddos2019/csv_heads/Syn.csv", "cicddos2019"),
+        ("cicddos2019/parquet/Syn-testing.parquet", "cicddos2019"),
+    ],
+)
+def test_a_path_alone_reads_as_with_the_schema(tables, path, schema):
+    dataset, expected = Table(str(tables / path)).load(0), Table(str(tables / path), schema).load(0)
+    assert (dataset.features, dataset.label.names) == (expected.features, expected.label.names)
+    np.testing.assert_array_equal(dataset.x, expected.x)
+    assert f"has the columns of {schema}" in dataset.warnings[0]
+
+
+@pytest.mark.parametrize(
     ("path", "label", "features", "left_out"),
     [
         ("kddcup99/corrected.gz", "column_42", 41, []),
@@ -100,7 +118,8 @@ def test_cicddos2019_joins_both_releases_and_both_days(tables):
         ("cicddos2019/parquet", "label", 77, []),
     ],
 )
-def test_with_a_label_alone(tables, path, label, features, left_out):
-    dataset = Table(str(tables / path), label=label).load(0)
+def test_the_guesses_alone(tables, tmp_path, path, label, features, left_out):
+    (tmp_path / "s.yaml").write_text(f"label: {label}")
+    dataset = Table(str(tables / path), str(tmp_path / "s.yaml")).load(0)
     assert len(dataset.features) == features
     assert all(f"'{name}' (" in " ".join(dataset.warnings) for name in left_out)
