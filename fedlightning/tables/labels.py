@@ -130,7 +130,7 @@ def _join_twins(label: Names, given: Mapping[str, str], warnings: list[str]) -> 
 
 
 def _typo_warnings(label: Names, stated: Collection[str]) -> list[str]:
-    """For each rare class that is one letter away from a frequent one."""
+    """For each rare class that is one letter away from a frequent one, and for each plural of another."""
     rows = _rows_by_class(label)
     keys = {name: _twin_key(name) for name in rows if not re.search(r"\d", name)}
     # Two words have one of these in common if a letter was added, lost, changed or moved.
@@ -140,7 +140,8 @@ def _typo_warnings(label: Names, stated: Collection[str]) -> list[str]:
         for rare in keys
         if rare not in stated and len(keys[rare]) >= _TYPO_LETTERS
         for usual in keys
-        if 0 < rows[rare] <= _TYPO_SHARE * rows[usual] and shortened[rare] & shortened[usual]
+        if keys[rare] == keys[usual] + "s"
+        or (0 < rows[rare] <= _TYPO_SHARE * rows[usual] and shortened[rare] & shortened[usual])
     ]
 
 

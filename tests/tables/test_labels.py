@@ -57,6 +57,10 @@ def test_a_rare_label_one_letter_from_another_is_named(tmp_path, usual, rare, na
     assert any(f"misspelling of {usual!r}" in line for line in dataset.warnings) == named
 
 
+def test_a_plural_of_another_label_is_named(tmp_path):
+    assert "misspelling of 'Backdoor'" in load(tmp_path, labelled(*["Backdoor", "Backdoors"] * 2)).warnings[0]
+
+
 @pytest.mark.parametrize("units", ["-,-,,", "s,B,-,-", "s,bytes,text,class", "[s],,,"])
 @pytest.mark.parametrize("copies", [1, 2])
 def test_a_row_of_units_is_skipped_and_counted(tmp_path, units, copies):
