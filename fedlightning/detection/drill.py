@@ -79,8 +79,8 @@ def _drill_capture(pipeline: Pipeline, capture: Capture) -> dict[str, Any]:
             max(incident.opened_ns - attack.start_ns, 0) / SECOND_NS
             for incident in incidents
             if incident.labels[attack.code]
-            and incident.start_ns <= attack.end_ns
-            and attack.start_ns <= incident.end_ns
+            and incident.flood.start_ns <= attack.end_ns
+            and attack.start_ns <= incident.flood.end_ns
         ]
         return min(times, default=None)
 

@@ -7,82 +7,49 @@ from typing import Any
 
 import numpy as np
 
-from fedlightning.detection.scoring import Scored
-from fedlightning.traffic.capture.packets import SECOND_NS, address_text, iso_time, protocol_name
+from fedlightning.detection.answers import ANSWERING_NS, REQUEST, SOLICITED
+from fedlightning.detection.flood import (
+    KEEPING_SHARE,
+    OPENING_WINDOWS,
+    Flood,
+    NormalTraffic,
+    address,
+    is_flood,
+    sure_packets,
+    turn_round,
+)
+from fedlightning.detection.scoring import NO_VERDICTS, Scored
+from fedlightning.traffic.capture.packets import SECOND_NS, iso_time
 
 Alert = dict[str, Any]
-OPENING_WINDOWS, OPENING_PACKETS = 20, 500  # flagged for one host within `QUIET_NS`
-SURE_SCORE = 0.9  # a window's packets count only from this score, or one doubtful busy flow would open an incident
-KEEPING_SHARE = 0.25  # of either number, in one slot
+QUIET_NS = 30 * SECOND_NS  # windows add up to a flood within this time, and an incident closes after it
+MAX_OPEN, _MAX_SUSPECTS = 1000, 10_000
 _WELL_KNOWN_PORTS = 1024
-QUIET_NS = 30 * SECOND_NS
-MAX_OPEN, MAX_SOURCES, _SOURCES_SHOWN, _MAX_SUSPECTS = 1000, 1 << 20, 5, 10_000
 
 
 @dataclass
 class Incident:
-    """The flagged windows of one victim so far. `labels` counts them by label code."""
+    """One flood on one victim.
+
+    Attributes:
+        active_ns: the end of the last slot in which it went on.
+        labels: its flagged windows, by label code.
+    """
 
     number: int
-    victim: str
-    start_ns: int
-    end_ns: int
+    flood: Flood
     opened_ns: int
     active_ns: int
-    windows: int = 0
-    packets: int = 0
-    bytes: int = 0
-    score_sum: float = 0.0
-    sources: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
-    busiest: Counter[str] = field(default_factory=Counter)
-    protocols: Counter[int] = field(default_factory=Counter)
     labels: Counter[int] = field(default_factory=Counter)
 
-    def add(self, flagged: np.ndarray) -> None:
-        self.start_ns = min(self.start_ns, int(flagged["first_ns"].min()))
-        self.end_ns = max(self.end_ns, int(flagged["last_ns"].max()))
-        self.windows += len(flagged)
-        self.packets += int(flagged["packets"].sum())
-        self.bytes += int(flagged["bytes"].sum())
-        self.score_sum += float(flagged["score"].sum())
-        for counter, name in ((self.protocols, "protocol"), (self.labels, "label")):
-            counter.update({value: count for value, count in enumerate(np.bincount(flagged[name]).tolist()) if count})
-        sources, first, which = np.unique(flagged["src"], return_index=True, return_inverse=True)
-        if len(self.sources) < MAX_SOURCES:
-            self.sources = _union(self.sources, sources)[:MAX_SOURCES]
-        packets = np.bincount(which, flagged["packets"])
-        for index in np.argsort(-packets, kind="stable")[: 10 * _SOURCES_SHOWN]:
-            self.busiest[_address(flagged[first[index]], "src")] += int(packets[index])
-        self.busiest = Counter(dict(self.busiest.most_common(100 * _SOURCES_SHOWN)))
+    def add(self, flagged: np.ndarray, normal: np.ndarray) -> None:
+        self.flood.add(flagged, normal)
+        self.labels.update({code: count for code, count in enumerate(np.bincount(flagged["label"]).tolist()) if count})
 
     def alert(self, event: str, time_ns: int, **more: object) -> Alert:
-        seconds = max((self.end_ns - self.start_ns) / SECOND_NS, 0.001)
-        six, protocols = ":" in self.victim, [number for number, _ in self.protocols.most_common()]
-        terms = [f"{'ipv6' if six else 'ip'}.addr == {self.victim}"]
-        if not six:  # IPv6 names a protocol at the end of a chain of headers
-            terms.append(f"ip.proto in {{{', '.join(map(str, protocols))}}}")
-        terms += [
-            f"frame.time_epoch >= {self.start_ns // SECOND_NS}",
-            f"frame.time_epoch < {self.end_ns // SECOND_NS + 1}",
-        ]
-        return {
-            "event": event,
-            "incident": self.number,
-            "victim": self.victim,
-            "time": iso_time(time_ns),
-            "start": iso_time(self.start_ns),
-            "end": iso_time(self.end_ns),
-            "sources": len(self.sources),
-            "top_sources": [address for address, _ in self.busiest.most_common(_SOURCES_SHOWN)],
-            "protocols": list(map(protocol_name, protocols)),
-            "windows": self.windows,
-            "packets": self.packets,
-            "packets_per_second": round(self.packets / seconds, 1),
-            "bits_per_second": round(8 * self.bytes / seconds),
-            "score": round(self.score_sum / self.windows, 6),
-            "filter": " && ".join(terms),
-            **more,
-        }
+        flood = self.flood
+        times = {"time": iso_time(time_ns), "start": iso_time(flood.start_ns), "end": iso_time(flood.end_ns)}
+        return {"event": event, "incident": self.number, "victim": flood.victim, **times, **flood.description(), **more}
 
 
 class Incidents:
@@ -96,10 +63,13 @@ class Incidents:
         self.threshold, self.slot_ns, self.opened = threshold, slot_ns, opened
         self.open: dict[int, Incident] = {}
         self._suspects: deque[np.ndarray] = deque()  # by slot, the recent flagged windows of hosts without an incident
-        self._now_ns = 0
+        self._closed: dict[int, Incident] = {}  # whose victims may still be answering
+        self._normal, self._now_ns = NormalTraffic(), 0
 
     def add(self, scored: Scored) -> Iterator[tuple[Alert, Incident]]:
-        flagged = scored.verdicts.compress(scored.verdicts["score"] >= self.threshold)
+        is_flagged = scored.verdicts["score"] >= self.threshold
+        self._normal.add(scored.verdicts.compress(~is_flagged))
+        flagged = scored.verdicts.compress(is_flagged)
         flagged = flagged.take(np.lexsort((flagged["slot"], flagged["era"])))
         cuts = np.flatnonzero(np.diff(flagged["slot"]) | np.diff(flagged["era"])) + 1
         for slot in np.split(flagged, cuts) if len(flagged) else ():
@@ -111,7 +81,8 @@ class Incidents:
         """All slots up to this time have been added."""
         for key, incident in sorted(self.open.items(), key=lambda item: item[1].active_ns):
             if judged_ns >= incident.active_ns + QUIET_NS:
-                yield self.open.pop(key).alert("close", incident.active_ns + QUIET_NS, reason="quiet"), incident
+                self._closed[key] = self.open.pop(key)
+                yield incident.alert("close", incident.active_ns + QUIET_NS, reason="quiet"), incident
 
     def end(self, clock_ns: int, reason: str) -> Iterator[tuple[Alert, Incident]]:
         for incident in self.open.values():
@@ -127,28 +98,55 @@ class Incidents:
         self._now_ns = now_ns
         yield from self.advance(now_ns - self.slot_ns)
 
-        victims = np.array(list(self.open), np.uint64)
-        _turn_towards_victims(flagged, np.concatenate([victims, *(slot["dst"] for slot in self._suspects)]))
-        known = np.isin(flagged["dst"], victims)
-        for key, own in _by_victim(flagged.compress(known), KEEPING_SHARE):
-            self.open[key].add(own)
-            self.open[key].active_ns = now_ns
+        slot, victims = int(flagged["slot"][0]), np.array(list(self.open), np.uint64)
         while self._suspects and (self._suspects[0]["slot"][0] + 1) * self.slot_ns <= now_ns - QUIET_NS:
             self._suspects.popleft()
+        flagged = self._without_backscatter(flagged)
+        _turn_towards_victims(flagged, np.concatenate([victims, *(earlier["dst"] for earlier in self._suspects)]))
+        known = np.isin(flagged["dst"], victims)
         suspects = np.concatenate([*self._suspects, flagged.compress(~known)])
-        for key, own in _by_victim(suspects, 1)[: MAX_OPEN - len(self.open)]:
+        going_on = _by_victim(flagged.compress(known), KEEPING_SHARE)
+        starting = _by_victim(suspects, 1)[: MAX_OPEN - len(self.open)]
+        normal = self._normal.around([key for key, _ in going_on + starting], slot)
+        for key, windows in going_on:
+            self.open[key].add(windows, normal.get(key, NO_VERDICTS))
+            self.open[key].active_ns = now_ns
+        for key, windows in starting:
             self.opened += 1
-            start_ns = int(own["first_ns"].min())
-            incident = Incident(self.opened, _address(own[0], "dst"), start_ns, start_ns, now_ns, now_ns)
-            self.open[key] = incident
-            incident.add(own)
+            self.open[key] = incident = Incident(self.opened, Flood(address(windows[0], "dst")), now_ns, now_ns)
+            incident.add(windows, normal.get(key, NO_VERDICTS))
             yield incident.alert("open", now_ns), incident
         left = suspects.compress(~np.isin(suspects["dst"], np.array(list(self.open), np.uint64)))[-_MAX_SUSPECTS:]
         self._suspects = deque(np.split(left, np.flatnonzero(np.diff(left["slot"])) + 1) if len(left) else ())
 
+    def _without_backscatter(self, flagged: np.ndarray) -> np.ndarray:
+        """Leave out a victim's answers to a flood's sources, or turn them round where the source goes on.
+
+        A reflection consists of answers too, but their senders have not been flooded by their receiver.
+        """
+        self._closed = {
+            key: incident
+            for key, incident in list(self._closed.items())[-MAX_OPEN:]
+            if abs(self._now_ns - incident.active_ns) <= ANSWERING_NS
+        }
+        answer, solicited = flagged["role"] != REQUEST, flagged["role"] == SOLICITED
+        if not answer.any():
+            return flagged
+        requests = np.concatenate([*self._suspects, flagged])
+        starting = _by_victim(requests.compress(requests["role"] == REQUEST), 1)
+        sources = [(key, windows["src"]) for key, windows in starting]
+        sources += [(key, incident.flood.sources) for key, incident in (*self._closed.items(), *self.open.items())]
+        backscatter, senders = np.zeros(len(flagged), bool), np.where(answer, flagged["src"], 0)
+        for victim, hosts in sources:
+            if len(chosen := np.flatnonzero(senders == victim)):
+                backscatter[chosen] |= solicited[chosen] | np.isin(flagged["dst"][chosen], hosts)
+        unanswered = backscatter & (flagged["replies"] == 0)
+        turn_round(flagged, backscatter | solicited)
+        return flagged.compress(~unanswered)
+
 
 def _turn_towards_victims(flagged: np.ndarray, earlier: np.ndarray) -> None:
-    """Turn round the windows that a victim began, such as repeated SYN-ACKs, in place.
+    """Turn round the windows that a victim began, in place.
 
     The victim is the end that receives more flagged windows. Of a few answered flows, which may start with a reply in
     any slot, it is the `earlier` victim or else the end with a well-known port.
@@ -158,28 +156,16 @@ def _turn_towards_victims(flagged: np.ndarray, earlier: np.ndarray) -> None:
     received = np.bincount(dst, minlength=len(hosts))
     few = (received[dst] < OPENING_WINDOWS) & (flagged["replies"] > 0) & ~np.isin(flagged["dst"], earlier)
     serves = (flagged["src_port"] < _WELL_KNOWN_PORTS) & (flagged["dst_port"] >= _WELL_KNOWN_PORTS)
-    turned = (received[src] > received[dst]) | (few & (serves | np.isin(flagged["src"], earlier)))
-    for part in ("", "_high", "_low", "_port") if turned.any() else ():
-        one, other = flagged[f"src{part}"], flagged[f"dst{part}"]
-        one[turned], other[turned] = other[turned], one[turned]
+    turn_round(flagged, (received[src] > received[dst]) | (few & (serves | np.isin(flagged["src"], earlier))))
 
 
 def _by_victim(flagged: np.ndarray, share: float) -> list[tuple[int, np.ndarray]]:
     """The windows of the hosts that have this share of the opening numbers, those with the most first."""
     hosts, which, windows = np.unique(flagged["dst"], return_inverse=True, return_counts=True)
-    packets = np.bincount(which, flagged["packets"] * (flagged["score"] >= SURE_SCORE), len(hosts))
-    enough = np.flatnonzero((windows >= share * OPENING_WINDOWS) | (packets >= share * OPENING_PACKETS))
+    packets = np.bincount(which, sure_packets(flagged), len(hosts))
+    enough = np.flatnonzero(is_flood(windows, packets, share))
     order, ends = np.argsort(which, kind="stable"), np.cumsum(windows)
     return [
         (int(hosts[host]), flagged.take(order[ends[host] - windows[host] : ends[host]]))
         for host in enough[np.argsort(-packets[enough], kind="stable")][:MAX_OPEN]
     ]
-
-
-def _union(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    both = np.sort(np.concatenate([one, other]))
-    return both[np.append(True, both[1:] != both[:-1])]
-
-
-def _address(verdict: Any, end: str) -> str:
-    return address_text(int(verdict["ip_version"]), int(verdict[f"{end}_high"]), int(verdict[f"{end}_low"]))

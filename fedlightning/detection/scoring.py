@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedlightning.detection.answers import SOLICITED, Handshakes, is_answer
 from fedlightning.detection.detector import Detector, Manifest
 from fedlightning.errors import UserError, require
 from fedlightning.runs.formats import from_stored
-from fedlightning.traffic.capture.packets import SECOND_NS
-from fedlightning.traffic.windows.context import destinations
+from fedlightning.traffic.capture.packets import SECOND_NS, TCP
+from fedlightning.traffic.windows.context import BOTH_WAYS, destinations
 from fedlightning.traffic.windows.extract import WindowSettings
 from fedlightning.traffic.windows.features import window_features
 from fedlightning.traffic.windows.flows import Windows
@@ -23,7 +24,10 @@ VERDICT = np.dtype(
         *((name, np.uint64) for name in ("src", "dst", *_ENDS[:4])),  # `src` and `dst` are hashes of the addresses
         ("score", np.float64),
         *((name, np.int32) for name in ("label", *_ENDS[4:])),
-    ]
+        ("role", np.uint8),  # of the first packet: `REQUEST`, `ANSWER` or `SOLICITED`
+        ("talks", np.bool_),  # whether both ends have sent data over TCP
+    ],
+    align=True,
 )
 NO_VERDICTS = np.empty(0, VERDICT)
 
@@ -55,7 +59,7 @@ class WindowScorer:
             raise UserError(f"The detector's scaling is damaged: {error}.") from error
         same = self.scaler.columns == [feature.name for feature in self.window.features]
         require(same and self.scaler.packets == self.window.packets, "The detector's features are damaged.")
-        self.detector, self.table = detector, self.window.flow_table()
+        self.detector, self.table, self._handshakes = detector, self.window.flow_table(), Handshakes()
 
     def add(self, packets: np.ndarray, labels: np.ndarray) -> Scored:
         return self._score(self.table.add(packets, labels))
@@ -72,6 +76,11 @@ class WindowScorer:
             for name in _ENDS:
                 batch[name] = first[name]
             batch["dst"], batch["score"] = destinations(part.rows), self._scores(part)
+            batch["role"] = is_answer(first)
+            batch["talks"] = (part.rows["payloads"] == BOTH_WAYS) & (first["protocol"] == TCP)
+        if len(verdicts):
+            flagged_answers = (verdicts["role"] > 0) & (verdicts["score"] >= self.detector.manifest.threshold)
+            verdicts["role"][self._handshakes.solicited(windows.rows, flagged_answers)] = SOLICITED
         return Scored(verdicts, self.table.clock_ns, self.table.overflow)
 
     def _scores(self, windows: Windows) -> np.ndarray:

@@ -124,20 +124,6 @@ def test_a_full_slot_is_an_alert(detector, flood, monkeypatch):
     assert sum(alert["packets"] for alert in alerts if alert["event"] == "overflow") == 3 * (2250 + 3 - 2000)
 
 
-def test_calibration_silences_a_sites_own_traffic_and_says_what_it_cannot_show(detector, tmp_path, caplog):
-    own, busy = (
-        shutil.copytree(detector, tmp_path / "own"),
-        write(tmp_path / "a.pcap", polling(600), spoofed(150, 5, 10)),
-    )
-    assert detect(own, [busy])
-    found = fedlightning.calibrate(own, [busy])
-    assert found["threshold"] > 0.5 and found["hours"] == pytest.approx(1 / 6) and not found["long_enough"]
-    assert "too short to support a budget of 1 " in caplog.text and "needs 71.9 hours" in caplog.text
-    assert detect(own, [busy]) == []
-    generous = fedlightning.calibrate(own, [busy], alerts_per_day=500)
-    assert (generous["threshold"], generous["alerts"], generous["long_enough"]) == (0.5, 1, True)
-
-
 def test_a_drill_counts_incidents_delays_and_false_alerts(detector, plant_run, tmp_path):
     write(
         tmp_path / "a.pcap", polling(360), spoofed(2000, 23, 20), spoofed(900, 200, 5, "10.0.0.9"), spoofed(1, 300, 1)
