@@ -4,8 +4,11 @@ import math
 from dataclasses import dataclass, field
 
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from fedlightning.strategies.averaging import FedAvg
+
+_ADAPTIVE_SHARE = 0.5  # of the length of the clients' change; below 1, so that a step never turns against it
 
 
 @dataclass
@@ -36,12 +39,13 @@ class FedAdagrad(FedAvg):
     """Adagrad on the server (Reddi et al. 2021, algorithm 2).
 
     Args:
-        server_learning_rate: About the most that a weight moves in a round.
+        server_learning_rate: About the most that a weight moves in a round. With null, the server takes FedAvg's
+            step, and from the second round on adds an adaptive one of half its length.
         tau: Is added to the root of the second moment. Changes well below it are not scaled up.
         beta_1: The decay of the first moment.
     """
 
-    server_learning_rate: float = 0.1
+    server_learning_rate: float | None = None
     tau: float = 1e-3
     beta_1: float = 0.0
     first: Tensor | float = field(default=0.0, init=False, repr=False)
@@ -50,20 +54,30 @@ class FedAdagrad(FedAvg):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("server_learning_rate", "tau")
+        if self.server_learning_rate is not None:
+            self.require_positive("server_learning_rate")
+        self.require_positive("tau")
         self.require_below(1, "beta_1")
 
     def server_step(self, current: Tensor, combined: Tensor) -> Tensor:
         change = combined.double() - current
         self.first = self.beta_1 * self.first + (1 - self.beta_1) * change
         self.second, self.rounds = self._second_moment(change.square()), self.rounds + 1
-        return current + self._rate() * self.first / (self.second.sqrt() + self.tau)
+        scale = self.second.sqrt() + self.tau
+        if self.server_learning_rate is not None:
+            return current + self._corrected(self.server_learning_rate) * self.first / scale
+        if self.rounds == 1:  # one change is nothing to adapt to
+            return combined
+        # No fixed rate suits every model and amount of local work, so the clients' change sets the step's length.
+        # The adaptive direction lags behind theirs in the first rounds, so it adds to their change.
+        return combined + _ADAPTIVE_SHARE * change.norm() * normalize(self.first / scale, dim=0)
 
     def _second_moment(self, squares: Tensor) -> Tensor:
         return self.second + squares
 
-    def _rate(self) -> float:
-        return self.server_learning_rate
+    def _corrected(self, rate: float) -> float:
+        """The rate after this round's bias correction."""
+        return rate
 
 
 @dataclass
@@ -81,7 +95,8 @@ class FedAdam(_Decaying):
     """Adam on the server (Reddi et al. 2021), with Flower's bias correction.
 
     Args:
-        server_learning_rate: About the most that a weight moves in a round.
+        server_learning_rate: About the most that a weight moves in a round. With null, the server takes FedAvg's
+            step, and from the second round on adds an adaptive one of half its length.
         tau: Is added to the root of the second moment. Changes well below it are not scaled up.
         beta_1: The decay of the first moment.
         beta_2: The decay of the second.
@@ -90,9 +105,9 @@ class FedAdam(_Decaying):
     def _second_moment(self, squares: Tensor) -> Tensor:
         return self.beta_2 * self.second + (1 - self.beta_2) * squares
 
-    def _rate(self) -> float:
+    def _corrected(self, rate: float) -> float:
         step = self.rounds + 1  # Flower counts one ahead of Adam
-        return self.server_learning_rate * math.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step)
+        return rate * math.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step)
 
 
 @dataclass
@@ -100,7 +115,8 @@ class FedYogi(_Decaying):
     """Yogi on the server (Reddi et al. 2021): its second moment moves by the change's size, not by its own.
 
     Args:
-        server_learning_rate: About the most that a weight moves in the first round.
+        server_learning_rate: About the most that a weight moves in the first round. With null, the server takes
+            FedAvg's step, and from the second round on adds an adaptive one of half its length.
         tau: Is added to the root of the second moment. Changes well below it are not scaled up.
         beta_1: The decay of the first moment.
         beta_2: The decay of the second.

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -19,7 +20,11 @@ from fedlightning.errors import UserError
 from fedlightning.studies.effects import Candidate, require_effects, require_used
 from fedlightning.studies.study import EACH, Settings, Study
 
+log = logging.getLogger(__name__)
+
 _SLUG_LENGTH = 60
+# By strategy, the defaults of release 0.1.0 that have changed since. A study that began with them goes on with them.
+_EARLIER_DEFAULTS = {name: {"strategy.server_learning_rate": 0.1} for name in ("FedAdagrad", "FedAdam", "FedYogi")}
 
 
 @dataclass
@@ -28,12 +33,14 @@ class Arms:
 
     Attributes:
         base: The resolved base config.
+        begun: The folder names of the arms that the study folder already lists.
         folders: Each arm's folder name and settings, by a digest of how it differs from the base.
     """
 
     base: dict[str, Any]
     path: Path
     allow_import: Sequence[str]
+    begun: Collection[str] = ()
     folders: dict[str, tuple[str, Settings]] = field(default_factory=dict)
     _resolved: dict[str, tuple[Config, dict[str, Any]]] = field(default_factory=dict)
 
@@ -88,9 +95,16 @@ class Arms:
         return Candidate(config, flatten(resolved), cache(lambda: config.data.load(config.seed)))
 
     def _add(self, name: str, settings: Settings) -> str:
-        digest = self._digest(settings)
         slug = "-".join(re.findall(r"[a-z0-9_]+", name.lower()))[:_SLUG_LENGTH]
-        return self.folders.setdefault(digest, (f"{slug}-{digest}".lstrip("-"), settings))[0]
+
+        def folder(settings: Settings) -> str:
+            return f"{slug}-{self._digest(settings)}".lstrip("-")
+
+        earlier = _EARLIER_DEFAULTS.get(flatten(self._resolve(settings)[1])["strategy"]) if self.begun else None
+        if earlier and folder(settings) not in self.begun and folder(earlier | settings) in self.begun:
+            log.info("The row %r goes on with the defaults that it began with: %s.", name.strip(), earlier)
+            settings = earlier | settings
+        return self.folders.setdefault(self._digest(settings), (folder(settings), settings))[0]
 
     def _digest(self, settings: Settings) -> str:
         base, arm = flatten(self.base), flatten(self._resolve(settings)[1])

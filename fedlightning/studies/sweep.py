@@ -54,7 +54,7 @@ def sweep(
     )
     settings, resolved, clients = _choose_base({str(base): {}} if base else study.bases, overrides, allow_import)
     folder = StudyFolder(Path(out or Path("logs", Path(config).stem, settings.name)))
-    arms = Arms(resolved, Path(config), allow_import)
+    arms = Arms(resolved, Path(config), allow_import, _begun_arms(folder))
     manifest: dict[str, Any] = {
         "format": STUDY_FORMAT,
         "title": study.title,
@@ -122,6 +122,11 @@ def _choose_base(
     raise UserError(
         f"None of the study's base configs can run. Mend what yours says, or name it with --base.\n\n{reasons}"
     )
+
+
+def _begun_arms(folder: StudyFolder) -> set[str]:
+    rows = read_stored(folder.manifest, STUDY_FORMAT)["rows"] if folder.manifest.exists() else []
+    return {part["folder"] for row in rows for part in row["parts"]}
 
 
 def _check_continues(folder: StudyFolder, resolved: dict[str, Any], digest: str) -> None:
