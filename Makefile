@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: fit install test test-full lint benchmark benchmark-gpu
+.PHONY: fit install test test-full test-lowest lint benchmark benchmark-gpu
 
 fit: $(INSTALLED)
 	$(BIN)/python -m fedlightning fit --config configs/feddynst_edge.yaml
@@ -12,8 +12,12 @@ install: $(INSTALLED)
 test: $(INSTALLED) .venv-flower/installed
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow"
 
-test-full: $(INSTALLED) .venv-flower/installed
+test-full: $(INSTALLED) .venv-flower/installed test-lowest
 	$(BIN)/python -m pytest -n 2 --dist loadgroup
+
+# Every command and file format, on the lowest versions that pyproject.toml allows.
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/python -m pytest @tests/lowest.txt
 
 # mypy and import-linter read the package as a wheel lays it out, through symbolic links.
 lint: $(INSTALLED)
@@ -45,6 +49,12 @@ benchmark-gpu: $(INSTALLED) .venv-peers/installed
 .venv-flower/installed:
 	$(PYTHON) -m venv .venv-flower
 	.venv-flower/bin/python -m pip install flwr==1.42.0
+	touch $@
+
+.venv-lowest/installed: pyproject.toml tests/floors.py
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/python tests/floors.py > .venv-lowest/floors.txt
+	.venv-lowest/bin/python -m pip install --constraint .venv-lowest/floors.txt --editable . dpkt hypothesis markdown-it-py pytest-xdist
 	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
