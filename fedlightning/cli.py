@@ -20,6 +20,10 @@ log = logging.getLogger("fedlightning")
 def program() -> int:
     """`main` in a process of its own, which need not search the millions of objects that torch imports for garbage."""
     gc.set_threshold(100_000, 20, 100)
+    if not set(sys.argv[1:2]) <= {"-h", "--help", "configs", "inspect", "calibrate", "detect"}:  # these draw nothing
+        from fedlightning.runs.cache import redirect_matplotlib
+
+        redirect_matplotlib()
     try:
         return main()
     finally:

@@ -80,5 +80,6 @@ def test_no_command_reaches_out_or_leaves_a_file_in_the_home(tmp_path):
     site = "[{files: normal.pcap, label: benign}]"
     (tmp_path / "sites.yaml").write_text(f"clients: {{pumps: {site}, valves: {site}}}")
     (tmp_path / "study.yaml").write_text("{bases: [plant], seeds: 1, methods: {net: {}, tree: {reference: tree}}}")
-    found = {command: run_isolated(command, tmp_path) for command in COMMANDS}
-    assert found == dict.fromkeys(COMMANDS, ([], []))
+    for command in COMMANDS:
+        calls, strays = run_isolated(command, tmp_path)
+        assert not calls and not strays, "\n".join([command, *calls, *strays])

@@ -7,6 +7,7 @@ import os
 import shutil
 import stat
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -15,11 +16,12 @@ from filelock import FileLock
 
 import fedlightning
 from fedlightning.dataset import Dataset
-from fedlightning.errors import require
+from fedlightning.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
-_KINDS = ("datasets", "steps", "simulated-plant", "inductor")
+_KINDS = ("datasets", "steps", "simulated-plant", "inductor", "matplotlib")
+_KERNELS = "fedlightning-kernels-"  # the packet reader's machine code, where the install is read-only
 _OTHERS = stat.S_IRWXG | stat.S_IRWXO
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
@@ -38,6 +40,13 @@ def private_folder(kind: str) -> Path:
         _protect(root, {kind, *_KINDS})
     (root / kind).mkdir(mode=0o700, exist_ok=True)
     return root / kind
+
+
+def redirect_matplotlib() -> None:
+    """Have matplotlib, which torchmetrics imports too, keep its list of fonts in the cache and not in the home."""
+    if "MPLCONFIGDIR" not in os.environ:
+        with suppress(OSError, RuntimeError, UserError):  # a command that needs the cache says what is wrong with it
+            os.environ["MPLCONFIGDIR"] = str(private_folder("matplotlib"))
 
 
 def cached_folder(kind: str, key: object, build: Callable[[Path], None]) -> Path:
@@ -80,9 +89,12 @@ def _file_identity(path: Path) -> list[object]:
 
 
 def _protect(root: Path, kinds: set[str]) -> None:
-    """Close the cache's folders to others, or refuse them. A root that also holds other things keeps its mode."""
+    """Close the cache's folders to others, or refuse them. A chosen root that holds other things keeps its mode."""
     advice = "Set FEDLIGHTNING_CACHE to a folder that only you can change."
-    if _is_mine(root.stat()) and {path.name for path in root.iterdir()} <= kinds:
+    names = (path.name for path in root.iterdir())
+    if _is_mine(root.stat()) and (
+        not os.environ.get("FEDLIGHTNING_CACHE") or all(name in kinds or name.startswith(_KERNELS) for name in names)
+    ):
         _close(root)
     status = root.stat()
     require(_is_mine(status) or status.st_uid == 0, f"The cache {root} belongs to another user. {advice}")
