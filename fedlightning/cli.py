@@ -169,11 +169,19 @@ def _configs(arguments: argparse.Namespace, flags: list[str]) -> str:
 def _inspect(arguments: argparse.Namespace, flags: list[str]) -> str:
     from fedlightning.traffic.capture.inspection import inspect, render_json, render_text
 
-    summaries = inspect(arguments.captures, arguments.rotated, arguments.packets)
+    summaries = inspect(arguments.captures, arguments.rotated, arguments.packets, arguments.modbus_ports)
     for summary in summaries:
         for warning in summary.warnings:
             log.warning("%s", warning)
     return render_json(summaries) if arguments.json else render_text(summaries)
+
+
+def _ports(text: str) -> list[int]:
+    """From `502,5020`, or from a setting's form `[502, 5020]`."""
+    try:
+        return [int(port) for port in text.strip("[]").split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError("give port numbers, such as 502,5020") from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -240,6 +248,9 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("captures", nargs="+", metavar="CAPTURE", help="pcap or pcapng files, or folders of them")
     for command in (inspect, calibrate, detect):
         command.add_argument("--rotated", action="store_true", help="read the files as one capture, in order of time")
+    inspect.add_argument(
+        "--modbus_ports", type=_ports, default=[502], metavar="PORT,...", help="the TCP ports of Modbus, if not 502"
+    )
     inspect.add_argument("--packets", type=Path, metavar="OUT.csv", help="write a row for each used packet")
     for command in (test, inspect, calibrate):
         command.add_argument("--json", action="store_true", help="print JSON")

@@ -28,6 +28,7 @@ class _Attack:
     code: int
     start_ns: int
     end_ns: int
+    shift_ns: int
 
 
 def drill_detector(folder: str | Path, overrides: Overrides) -> dict[str, Any]:
@@ -91,7 +92,7 @@ def _drill_capture(pipeline: Pipeline, capture: Capture) -> dict[str, Any]:
         "attacks": [
             {
                 "label": capture.labels[attack.code],
-                "start": iso_time(attack.start_ns),
+                "start": iso_time(attack.start_ns - attack.shift_ns),
                 "seconds_to_alert": delay(attack),
             }
             for attack in attacks
@@ -113,4 +114,5 @@ def _extend(attacks: list[_Attack], code: int, verdicts: np.ndarray) -> None:
         if last and start - last.end_ns < QUIET_NS:
             last.end_ns = max(last.end_ns, end)
         else:
-            attacks.append(_Attack(code, start, end))
+            shift_ns = int(verdicts["shift_ns"][verdicts["first_ns"] == start][0])
+            attacks.append(_Attack(code, start, end, shift_ns))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedlightning.traffic.capture.packets import NO_PORT, SECOND_NS, TCP, address_text, protocol_name
+from fedlightning.traffic.capture.packets import NO_PORT, SECOND_NS, TCP, address_text, protocol_name, timestamps_ns
 
 OPENING_WINDOWS, OPENING_PACKETS = 20, 500  # flagged for one host, these make a flood
 SURE_SCORE = 0.9  # a window's packets count only from this score, or one doubtful busy flow would open an incident
@@ -77,6 +77,8 @@ class Flood:
     """The traffic of one incident, without that of the victim's peers.
 
     Attributes:
+        start_ns: on the capture's timeline, as `end_ns` is. Less `shift_ns`, both are by the clock that saw it begin.
+        stamps_ns: its lowest and highest timestamp in the file, which may be of different clocks.
         sources: the sorted hashes of the senders' addresses.
         sent: the packets that the busiest of them sent, by address.
         protocols: packets, the victim's answers included, by protocol number.
@@ -88,6 +90,8 @@ class Flood:
     victim: str
     start_ns: int = np.iinfo(np.int64).max
     end_ns: int = np.iinfo(np.int64).min
+    shift_ns: int = 0
+    stamps_ns: tuple[int, int] = (start_ns, end_ns)
     windows: int = 0
     packets: int = 0
     bytes: int = 0
@@ -185,6 +189,10 @@ class Flood:
         return peer[which]
 
     def _count(self, flagged: np.ndarray) -> None:
+        if not self.windows:
+            self.shift_ns = int(np.sort(flagged["shift_ns"])[len(flagged) // 2])
+        lowest, highest = timestamps_ns(flagged, "first_ns").min(), timestamps_ns(flagged, "last_ns").max()
+        self.stamps_ns = min(self.stamps_ns[0], int(lowest)), max(self.stamps_ns[1], int(highest))
         self.start_ns = min(self.start_ns, int(flagged["first_ns"].min()))
         self.end_ns = max(self.end_ns, int(flagged["last_ns"].max()))
         self.windows += len(flagged)
@@ -217,8 +225,8 @@ class Flood:
             terms.append(f"tcp.port == {min(self.tcp_ports)}")
         elif family == "ip":  # IPv6 names a protocol at the end of a chain of headers
             terms.append(f"ip.proto in {_as_set(number for number, _ in self.protocols.most_common())}")
-        terms.append(f"frame.time_epoch >= {self.start_ns // SECOND_NS}")
-        return " && ".join([*terms, f"frame.time_epoch < {self.end_ns // SECOND_NS + 1}"])
+        terms.append(f"frame.time_epoch >= {self.stamps_ns[0] // SECOND_NS}")
+        return " && ".join([*terms, f"frame.time_epoch < {self.stamps_ns[1] // SECOND_NS + 1}"])
 
 
 def _without_strays(flagged: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from time import monotonic, time_ns
 import numpy as np
 
 from fedlightning.detection.incidents import Alert
-from fedlightning.traffic.capture.packets import SECOND_NS, UNREADABLE, Skip, iso_time
+from fedlightning.traffic.capture.packets import SECOND_NS, UNREADABLE, Skip, iso_time, timestamps_ns
 from fedlightning.traffic.capture.reader import CaptureReader
 
 SILENT_SECONDS = 15.0
@@ -84,7 +84,7 @@ class Health:
             for index in clear[np.diff(blind[clear], prepend=self._blind)]:
                 self._blind, packet = not self._blind, packets[places[index]]
                 if packet["skip"] != Skip.BAD_TIME:
-                    self._clock_ns = int(packet["time_ns"])
+                    self._clock_ns = int(timestamps_ns(packet))
                 if self._blind:
                     self.blind_spells += 1
                     reason = Skip(packet["skip"]).name.lower()
@@ -92,7 +92,7 @@ class Health:
                 else:
                     yield self._event("readable", "Packets can be read again.")
         if skip[-1] != Skip.BAD_TIME:
-            self._clock_ns = int(packets["time_ns"][-1])
+            self._clock_ns = int(timestamps_ns(packets[-1]))
 
     def _event(self, status: str, message: str) -> Alert:
         """Its time is the newest packet's, or the wall clock's if no packet tells it."""

@@ -48,7 +48,8 @@ class Incident:
 
     def alert(self, event: str, time_ns: int, **more: object) -> Alert:
         flood = self.flood
-        times = {"time": iso_time(time_ns), "start": iso_time(flood.start_ns), "end": iso_time(flood.end_ns)}
+        moments_ns = {"time": time_ns, "start": flood.start_ns, "end": flood.end_ns}
+        times = {key: iso_time(moment_ns - flood.shift_ns) for key, moment_ns in moments_ns.items()}
         return {"event": event, "incident": self.number, "victim": flood.victim, **times, **flood.description(), **more}
 
 
@@ -70,8 +71,8 @@ class Incidents:
         is_flagged = scored.verdicts["score"] >= self.threshold
         self._normal.add(scored.verdicts.compress(~is_flagged))
         flagged = scored.verdicts.compress(is_flagged)
-        flagged = flagged.take(np.lexsort((flagged["slot"], flagged["era"])))
-        cuts = np.flatnonzero(np.diff(flagged["slot"]) | np.diff(flagged["era"])) + 1
+        flagged = flagged.take(np.argsort(flagged["slot"], kind="stable"))
+        cuts = np.flatnonzero(np.diff(flagged["slot"])) + 1
         for slot in np.split(flagged, cuts) if len(flagged) else ():
             yield from self._add_slot(slot)
         # A slot's verdicts come a second after its end, so the newest whole slot has ended before that.
@@ -91,10 +92,6 @@ class Incidents:
 
     def _add_slot(self, flagged: np.ndarray) -> Iterator[tuple[Alert, Incident]]:
         now_ns = (int(flagged["slot"][0]) + 1) * self.slot_ns
-        if now_ns < self._now_ns:  # the clock has stepped back, and a flood goes on
-            self._suspects.clear()
-            for incident in self.open.values():
-                incident.active_ns = min(incident.active_ns, now_ns)
         self._now_ns = now_ns
         yield from self.advance(now_ns - self.slot_ns)
 

@@ -53,7 +53,8 @@ class Pipeline:
 
     def run(self, capture: Capture) -> Iterator[Findings]:
         live = capture.name == PIPE or not all(map(Path.is_file, capture.files))
-        reader, scorer = CaptureReader(), WindowScorer(self._detector)
+        scorer = WindowScorer(self._detector)
+        reader = CaptureReader(scorer.window.modbus_ports)
         health, overflow = Health(reader, capture.name, live), Overflow()
         incidents, windows, flagged = Incidents(self.threshold, self.slot_ns, self._incidents_so_far), 0, 0
 
@@ -69,12 +70,13 @@ class Pipeline:
                 windows += len(scored.verdicts)
                 flagged += int((scored.verdicts["score"] >= self.threshold).sum())
                 last = scored
-                full = overflow.observe(scored.overflow, scored.clock_ns)
+                full = overflow.observe(scored.overflow, scored.clock_ns - scorer.table.shift_ns)
                 yield findings(full, incidents.add(scored), scored.verdicts)
             if events := list(health.observe(packets)):
                 yield findings(events)
         stopped = self._stop.is_set()
-        events = [*overflow.observe(last.overflow, last.clock_ns, last=True), *health.finish(stopped)]
+        stamp_ns = last.clock_ns - scorer.table.shift_ns
+        events = [*overflow.observe(last.overflow, stamp_ns, last=True), *health.finish(stopped)]
         yield findings(events, incidents.end(last.clock_ns, "stopped" if stopped else "end of capture"))
 
         reader.tally.move_to_skipped(Skip.TOO_MANY_FLOWS, last.overflow)

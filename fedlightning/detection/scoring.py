@@ -17,10 +17,10 @@ from fedlightning.traffic.windows.scaling import WindowScaler
 
 _VALUES_AT_ONCE = 1 << 20
 _ENDS = ("src_high", "src_low", "dst_high", "dst_low", "src_port", "dst_port", "ip_version", "protocol")
-_COPIED = ("era", "slot", "src", "first_ns", "last_ns", "packets", "replies", "bytes", "label")
+_COPIED = ("shift_ns", "slot", "src", "first_ns", "last_ns", "packets", "replies", "bytes", "label")
 VERDICT = np.dtype(
     [
-        *((name, np.int64) for name in ("era", "slot", "first_ns", "last_ns", "packets", "replies", "bytes")),
+        *((name, np.int64) for name in ("shift_ns", "slot", "first_ns", "last_ns", "packets", "replies", "bytes")),
         *((name, np.uint64) for name in ("src", "dst", *_ENDS[:4])),  # `src` and `dst` are hashes of the addresses
         ("score", np.float64),
         *((name, np.int32) for name in ("label", *_ENDS[4:])),

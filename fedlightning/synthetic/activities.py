@@ -237,6 +237,7 @@ def packets_of(activity: Activity, host: np.ndarray, first_source: int, slot_ns:
     for end, is_host in (("src", replies), ("dst", ~replies)):
         p[f"{end}_high"], p[f"{end}_low"] = host["dst_high"], np.where(is_host, host["dst_low"], source)
         p[f"{end}_port"] = np.where(is_host, service, ports)
+    p["broadcast"] = np.where(replies, source & 0xFF == 0xFF, host["broadcast"])  # the sources' subnets are /24
 
     payload = np.where(replies, a.reply_bytes, a.request_bytes)
     if rng.random() < 0.4:

@@ -1,25 +1,21 @@
 """Find local table files, and read one by its format."""
 
-import bz2
 import glob
-import gzip
 import logging
 import lzma
 import os
 import zipfile
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-import lz4.frame
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
-import zstandard
 
+from fedlightning.compression import SUFFIXES, unpack_whole
 from fedlightning.errors import UserError
 from fedlightning.tables.arff import is_arff, read_arff
 from fedlightning.tables.delimited import first_rows, read_delimited
@@ -36,8 +32,9 @@ _TABLES = (".csv", ".tsv", ".arff", *_PARQUET)
 # Beside other tables, these are more often a data set's description or a program's log.
 _TABLES_IF_ALONE = ((".labeled",), (".xlsx",), (".log",))
 _UNSUPPORTED = (".xls", ".ods", ".json", ".jsonl", ".tar", ".tgz", ".7z", ".rar", ".pcap", ".pcapng", ".hdf5")
-# lz4 reports damage as a RuntimeError, and zipfile a password.
-_DAMAGE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, zstandard.ZstdError)
+_PACKED = (*SUFFIXES, ".zip")
+# zipfile reports a password as a RuntimeError.
+_DAMAGE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
 def find_files(pattern: str, setting: str) -> list[Path]:
@@ -109,9 +106,10 @@ class TableFile:
 
 
 def _read_bytes(path: Path) -> bytes:
+    suffix = path.suffix.lower()
     try:
-        with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as stream:
-            return stream.read()
+        with _open_zip(path) if suffix == ".zip" else path.open("rb") as stream:
+            return unpack_whole(stream.read()) if suffix in SUFFIXES else stream.read()
     except _DAMAGE as error:
         raise UserError(f"{path} cannot be read ({error}). Check that it is whole and rightly named.") from error
 
@@ -148,25 +146,15 @@ def _format(path: Path) -> str:
 
 
 def _uncompressed(path: Path) -> Path:
-    return Path(path.stem) if path.suffix.lower() in _OPENERS else path
+    return Path(path.stem) if path.suffix.lower() in _PACKED else path
 
 
-def _open_zip(path: Path, mode: str) -> IO[bytes]:
+def _open_zip(path: Path) -> IO[bytes]:
     with zipfile.ZipFile(path) as archive:
         members = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
         if len(members) != 1:
             raise UserError(f"{path} holds {len(members)} files. Unpack it, and name the table or its folder.")
         return archive.open(members[0])
-
-
-_OPENERS: dict[str, Callable[..., Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": zstandard.open,
-    ".lz4": lz4.frame.open,
-    ".zip": _open_zip,
-}
 
 
 def _read_parquet(content: bytes, file: str) -> Sheet:

@@ -11,9 +11,9 @@ from tests.traffic.wire import SECOND
 SLOT = 10 * SECOND
 
 
-def flagged(slot, windows, victim=1, packets=1, score=0.99, era=0):
+def flagged(slot, windows, victim=1, packets=1, score=0.99):
     rows = np.zeros(windows, VERDICT)
-    rows["slot"], rows["era"], rows["packets"], rows["score"], rows["ip_version"] = slot, era, packets, score, 4
+    rows["slot"], rows["packets"], rows["score"], rows["ip_version"] = slot, packets, score, 4
     rows["first_ns"] = rows["last_ns"] = slot * SLOT
     rows["dst"] = rows["dst_low"] = victim
     rows["src"] = rows["src_low"] = 100 + np.arange(windows)
@@ -45,10 +45,6 @@ def test_a_pause_of_thirty_seconds_ends_an_incident_and_strays_do_not_prolong_it
     assert len(events(flagged(0, 50), flagged(3, 50))) == 2
     assert len(events(flagged(0, 50), flagged(4, 50))) == 4
     assert events(flagged(0, 50), *(flagged(slot, 2) for slot in range(1, 20)))[1][2] == "00:40"
-
-
-def test_a_step_back_of_the_clock_does_not_split_a_flood():
-    assert [event[3] for event in events(flagged(90, 50), flagged(5, 50, era=1), flagged(6, 50, era=1))] == [50, 150]
 
 
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(1, 30), st.integers(1, 3)), min_size=1, max_size=20))

@@ -58,16 +58,17 @@ def sent(draw):
 
 # Steps of the clock, on and around each threshold.
 STEPS = [0, 1, MILLISECOND, MILLISECOND + 1, SECOND // 2, SECOND, 9 * SECOND, 10**8 * SECOND // 99]
-STEPS += [-MILLISECOND, -SECOND // 2, -SECOND, -SECOND - 1, -30 * SECOND]
+STEPS += [-MILLISECOND, -SECOND // 2, -SECOND]
 
 
 @st.composite
 def traffic(draw, steps=tuple(STEPS)):
     """(time, packet) pairs, drawn from few packets so that copies and long flows are common."""
     packets = st.sampled_from(draw(st.lists(sent(), min_size=2, max_size=10)))
-    time, records = T0, []
+    time, newest, records = T0, T0, []
     for step, packet in draw(st.lists(st.tuples(st.sampled_from(steps), packets), min_size=10, max_size=80)):
-        time += step
+        time = max(time + step, newest - SECOND)  # larger steps back are the timeline's matter
+        newest = max(newest, time) if records else time
         records.append((time, packet))
     return records
 
@@ -86,16 +87,13 @@ def without_copies(records):
 
 def windows(records, label_of, slot_ns):
     """Each window as (flow, label, its packets), in the order of their first packets."""
-    found, clock, era = {}, 0, 0
+    found = {}
     for time, packet in without_copies(records):
-        if time < clock - SECOND:
-            era, clock = era + 1, time
-        clock = max(clock, time)
         if label_of(packet) != "ignore":
-            found.setdefault((packet.flow(), era, time // slot_ns), []).append((time, packet))
+            found.setdefault((packet.flow(), time // slot_ns), []).append((time, packet))
     return [
         (flow, next((label_of(p) for _, p in held if label_of(p) != "benign"), "benign"), held)
-        for (flow, _, _), held in found.items()
+        for (flow, _), held in found.items()
     ]
 
 

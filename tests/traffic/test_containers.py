@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedlightning.errors import UserError
-from fedlightning.traffic.capture.packets import Skip
+from fedlightning.traffic.capture.packets import Skip, timestamps_ns
 from tests.traffic import wire
 from tests.traffic.wire import SECOND, T0
 
@@ -30,7 +30,7 @@ FILES = {
 
 
 def assert_holds(packets, records):
-    assert packets["time_ns"].tolist() == [time for time, _ in records]
+    assert timestamps_ns(packets).tolist() == [time for time, _ in records]
     assert packets["src_port"].tolist() == list(range(1000, 1000 + len(records)))
 
 
@@ -46,7 +46,9 @@ def test_every_container_in_chunks_of_any_size(name, chunk):
 @pytest.mark.parametrize("chunk", [1, 1 << 20])
 def test_compression_is_known_by_content_and_may_have_several_members(pack, chunk):
     data = FILES["pcapng"]
-    assert_holds(wire.read(pack(data[:501]) + pack(data[501:]), chunk)[0], RECORDS)
+    packets, reader = wire.read(pack(data[:501]) + pack(data[501:]), chunk)
+    assert_holds(packets, RECORDS)
+    assert not any("whole packets" in line for line in reader.warnings("x"))
 
 
 @pytest.mark.parametrize("pack", PACKERS)
@@ -76,7 +78,6 @@ def test_a_cut_off_file_keeps_its_whole_packets_and_warns_once(write, whole, mor
     [
         (wire.pcap, bytes(4096)),
         (wire.pcap, struct.pack("<4I", 1, 0, 2**20 + 1, 60)),
-        (wire.pcap, wire.pcap(RECORDS)),
         (wire.pcapng, bytes(4096)),
         (wire.pcapng, struct.pack("<III", 6, 2**31, 0)),
         (wire.pcapng, wire.packet_block(0, bytes(60))[:-1] + b"\1"),
@@ -88,10 +89,11 @@ def test_a_cut_off_file_keeps_its_whole_packets_and_warns_once(write, whole, mor
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_damage_ends_the_file_with_a_warning(write, damage):
+def test_damage_at_the_end_is_reported_once(write, damage):
     packets, reader = wire.read(write(RECORDS[:5]) + damage)
     assert_holds(packets, RECORDS[:5])
-    assert reader.warnings("x")[0] == "test.pcap is damaged after 5 whole packets; those are kept."
+    assert reader.damage == ["test.pcap is damaged after 5 whole packets; what can be read before and after is kept."]
+    assert reader.warnings("x")[0] == reader.damage[0]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +119,7 @@ def test_each_interface_has_its_own_clock(resolution, offset, seconds, data):
     file = wire.section() + wire.interface() + wire.interface(101, resolution, offset)
     file += wire.packet_block(ticks, wire.ipv4(wire.udp())[1], index=1) + wire.packet_block(5, wire.frame())
     packets, _ = wire.read(file)
-    assert packets["time_ns"].tolist() == [int(Fraction(ticks, per_second) * SECOND) + offset * SECOND, 5000]
+    assert timestamps_ns(packets).tolist() == [int(Fraction(ticks, per_second) * SECOND) + offset * SECOND, 5000]
     assert packets["protocol"].tolist() == [17, 6]
 
 
@@ -138,7 +140,9 @@ def test_simple_old_and_unknown_blocks(chunk):
     file = wire.pcapng(RECORDS[:1]) + wire.block(0xBAD, b"custom")
     file += wire.block(3, struct.pack("<I", len(second)) + second)
     file += wire.block(2, struct.pack("<HH4I", 0, 9, *divmod(T0 + 1, 2**32), len(third), len(third)) + third)
-    assert_holds(wire.read(file, chunk)[0], [(T0, first), (T0, second), (T0 + 1, third)])
+    packets, reader = wire.read(file, chunk)
+    assert (packets["skip"][1], reader.tally.packets) == (Skip.NO_PACKET, 3)
+    assert_holds(packets[[0, 2, 3]], [(T0, first), (T0, second), (T0 + 1, third)])
 
 
 def test_damage_is_known_while_reading_and_a_cut_off_end_is_none():

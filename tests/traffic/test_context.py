@@ -27,7 +27,7 @@ def test_the_counts_equal_those_of_the_plain_windows(records, batch):
     parts = [table.add(part, np.zeros(len(part), np.int32)) for part in np.array_split(packets, batch)]
     parts = [part for part in [*parts, table.flush()] if len(part.rows)]
     found = sorted((n, *own) for p in parts for n, own in zip(p.rows["number"], p.context.tolist(), strict=True))
-    by_number = {n: (e, s) for p in parts for n, e, s in p.rows[["number", "era", "slot"]].tolist()}
+    by_number = {n: slot for p in parts for n, slot in p.rows[["number", "slot"]].tolist()}
     windows, to = [held for _, _, held in reference.windows(records, lambda _: "benign", SECOND)], defaultdict(list)
     for number, held in enumerate(windows):
         to[by_number[number], held[0][1].ends()[1][0]].append(held)

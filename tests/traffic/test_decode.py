@@ -1,8 +1,10 @@
+import struct
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedlightning.traffic.capture.packets import NO_PORT, Skip
+from fedlightning.traffic.capture.packets import NO_PORT, Skip, is_group
 from tests.traffic import wire
 from tests.traffic.wire import decoded, ethernet, frame, ipv4, ipv6, modbus, tcp, udp
 
@@ -20,9 +22,9 @@ def test_every_wrapping_gives_the_innermost_packet(name):
 
 
 @pytest.mark.parametrize("name", wire.every_wrapping())
-def test_a_frame_cut_before_the_tcp_window_is_never_read_as_tcp(name):
+def test_a_frame_is_read_as_tcp_once_its_ports_are_captured(name):
     link_type, data = wire.every_wrapping()[name]
-    needed = data.index(tcp()[1]) + 16
+    needed = data.index(tcp()[1]) + 4
     packets = decoded(*(data[:size] for size in range(1, needed + 1)), link_type=link_type)
     assert ((packets["skip"] == Skip.NONE) & (packets["protocol"] == 6)).tolist() == [False] * (needed - 1) + [True]
 
@@ -40,6 +42,56 @@ def test_lengths_come_from_the_headers_under_a_short_snap_length():
     packets = decoded(frame(tcp(payload=bytes(900))), frame(tcp(payload=bytes(70_000)), length=0), snap=54)
     assert packets["ip_length"].tolist() == [940, 70_040]
     assert packets["tcp_payload_length"].tolist() == [900, 70_000]
+
+
+def test_the_fields_before_a_short_snap_length_are_used():
+    (syn,) = decoded(frame(tcp(flags=wire.SYN, payload=bytes(7))), snap=48)
+    assert fields(syn, "skip", "dst_port", "tcp_flags", "tcp_payload_length", "tcp_window") == (0, 502, wire.SYN, 7, 0)
+    datagram, ping = decoded(frame(udp(payload=bytes(90))), frame(wire.icmp()), snap=38)
+    assert fields(datagram, "skip", "dst_port", "udp_length") == (Skip.NONE, 9999, 98)
+    assert fields(ping, "skip", "icmp_type") == (Skip.NONE, 8)
+
+
+def to_every_host(carried):
+    return b"\xff" * 6 + ethernet(carried)[6:]
+
+
+def to(address):
+    return ipv4(udp(), dst=address)
+
+
+@pytest.mark.parametrize(
+    ("link_type", "data", "expected"),
+    [
+        (1, ethernet(to("10.0.0.255")), False),
+        (1, to_every_host(to("10.0.0.255")), True),
+        (1, to_every_host(to("10.0.0.63")), True),
+        (1, to_every_host(to("10.0.0.5")), False),
+        (1, frame(wire.vxlan(to_every_host(to("10.0.0.255")))), True),
+        (1, to_every_host(ipv4(wire.gre(to("10.0.0.255")))), False),
+        (113, struct.pack(">HHH8xH", 0, 1, 6, 0x0800) + to("10.0.0.255")[1], False),
+        (113, struct.pack(">HHH8xH", 1, 1, 6, 0x0800) + to("10.0.0.255")[1], True),
+        (276, struct.pack(">HHIHBB8x", 0x0800, 0, 1, 1, 1, 6) + to("10.0.0.255")[1], True),
+        (101, to("10.0.0.255")[1], False),
+        (101, to("255.255.255.255")[1], True),
+        (101, to("239.1.1.1")[1], True),
+        (101, ipv6(udp(), dst="ff02::1")[1], True),
+    ],
+    ids=lambda value: "frame" if isinstance(value, bytes) else None,
+)
+def test_the_frame_says_whether_an_address_is_a_subnets_broadcast(link_type, data, expected):
+    assert is_group(decoded(data, link_type=link_type)).tolist() == [expected]
+
+
+def test_ip_behind_an_unknown_header_is_unreadable_and_not_harmless():
+    hidden = wire.tag(ipv4(tcp()), 0x1234, bytes(10))
+    frames = [hidden, (0x88E5, b"\xaa" * 60), (0x1234, bytes(60)), (0x88B8, hidden[1])]
+    assert decoded(*map(ethernet, frames))["skip"].tolist() == [Skip.UNKNOWN_ENCAPSULATION] * 2 + [Skip.NOT_IP] * 2
+
+
+def test_other_traffic_to_the_tzsp_port_stays_udp():
+    packets = decoded(frame(udp(5, 37008, bytes(80))), frame(udp(5, 37008, b"\1\0\0\1" + bytes(80))))
+    assert [fields(packet, "skip", "dst_port") for packet in packets] == [(Skip.NONE, 37008)] * 2
 
 
 def test_an_authentication_header_counts_in_words_of_four_bytes():
@@ -86,7 +138,7 @@ def nested(depth):
         (frame(wire.erspan2(ethernet((0x88B8, bytes(50))))), Skip.NOT_IP),
         (frame()[:10], Skip.TRUNCATED),
         (frame()[:30], Skip.TRUNCATED),
-        (frame()[:40], Skip.TRUNCATED),
+        (frame()[:37], Skip.TRUNCATED),
         (frame(length=19), Skip.MALFORMED),
         (frame((6, bytes(8))), Skip.MALFORMED),
         (ethernet((0x0800, ipv6(udp())[1])), Skip.MALFORMED),

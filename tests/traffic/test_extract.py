@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks import captures as benchmark
 from fedlightning.errors import UserError
+from fedlightning.traffic.capture.inspection import inspect
 from fedlightning.traffic.windows import extract as module
 from fedlightning.traffic.windows.extract import Caps, Capture, WindowSettings, extract, missed_rules
 from fedlightning.traffic.windows.rules import Rule
@@ -128,3 +129,16 @@ def test_memory_does_not_grow_with_a_flood_of_new_flows(tmp_path):
         tracemalloc.stop()
         assert dataset.details[-1] == f"flood: attack: {packets:,} windows found, 500 kept"
     assert peaks[2] < 1.25 * peaks[1]
+
+
+def test_modbus_is_read_on_the_ports_that_are_set(tmp_path):
+    path = tmp_path / "gateway.pcap"
+    path.write_bytes(
+        wire.pcap(wire.spaced(wire.frame(wire.tcp(dst_port=port, payload=wire.modbus())) for port in (502, 5020)))
+    )
+    for window, functions in (WindowSettings(), [3, 0]), (WindowSettings(modbus_ports=[5020]), [0, 3]):
+        assert extract(Capture((path,), "benign"), window, Caps(), 0).x[:, 0, -1].tolist() == functions
+    assert [inspect([path], modbus_ports=ports)[0].modbus for ports in ([502], [502, 5020])] == [1, 2]
+    for wrong in [0], [65536], ["502"], 502:
+        with pytest.raises(UserError, match=r"window\.modbus_ports is"):
+            WindowSettings(modbus_ports=wrong)

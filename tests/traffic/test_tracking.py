@@ -83,13 +83,6 @@ def test_a_fragmented_tunnel_packet_counts_once():
     assert (packets["ip_length"][0], packets["ip_flags"][0]) == (1500, 0)
 
 
-def test_only_steps_back_of_over_a_second_are_counted():
-    times = [T0, T0 - SECOND, T0 - SECOND - 1, T0 + 10**8 * SECOND, T0]
-    packets, reader = wire.read(wire.pcap([(time, frame(ident=n)) for n, time in enumerate(times)]))
-    assert packets["era"].tolist() == [0, 0, 1, 1, 2]
-    assert str(reader.tally).endswith("steps back of the clock: 2")
-
-
 def test_a_capture_without_any_reply_is_one_way():
     requests = [frame(tcp(1, 2)), frame(tcp(1, 2)), frame(tcp(3, 1), src=B, dst=A)]
     assert "tap.pcap is one-way" in wire.read(wire.pcap(wire.spaced(requests)))[1].warnings("tap.pcap")[0]

@@ -9,7 +9,8 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from fedlightning.traffic.capture.packets import Skip
+from fedlightning.traffic.capture.inspection import inspect
+from fedlightning.traffic.capture.packets import Skip, timestamps_ns
 from tests.traffic import wire
 
 pytestmark = pytest.mark.skipif(not shutil.which("tshark"), reason="tshark is not installed")
@@ -95,6 +96,7 @@ def expected_fields(layers):
 
 def differences(path):
     packets, _ = wire.read(path.read_bytes())
+    packets["time_ns"] = timestamps_ns(packets)
     packets["modbus_function"] &= 0x7F  # tshark shows an exception's function without its top bit
     seen = {}
     for number, (packet, layers) in enumerate(zip(packets, dissect(path), strict=True), start=1):
@@ -132,6 +134,20 @@ def test_built_frames_read_as_tshark_reads_them(tmp_path):
     path = tmp_path / "built.pcapng"
     path.write_bytes(wire.mixed_links([*wire.every_wrapping().values(), *((1, frame) for frame in frames)]))
     assert list(differences(path)) == []
+
+
+def test_frame_numbers_are_wiresharks_among_other_blocks(tmp_path):
+    journal = b"__REALTIME_TIMESTAMP=1700000000000000\nMESSAGE=x\n"
+    kinds = [0xBAD, 4, 5, 9, 0x40000BAD, 0x204, 0x216, 0x221, 0x201, 0x7777]
+    path, table = tmp_path / "blocks.pcapng", tmp_path / "packets.csv"
+    blocks = (wire.block(kind, journal if kind == 9 else bytes(64)) for kind in kinds)
+    packets = (wire.packet_block(wire.T0, wire.frame(ident=kind & 0xFFF ^ kind >> 28)) for kind in kinds)
+    path.write_bytes(wire.pcapng([]) + b"".join(map(bytes.__add__, blocks, packets)))
+    (summary,) = inspect([path], packets_csv=table)
+    command = ["tshark", "-r", path, "-Y", "ip", "-T", "fields", "-e", "frame.number"]
+    theirs = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    assert [row.partition(",")[0] for row in table.read_text().splitlines()[1:]] == theirs
+    assert (summary.packets, theirs[-1]) == (10, "16")
 
 
 @pytest.mark.slow

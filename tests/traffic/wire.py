@@ -88,6 +88,14 @@ def vxlan(frame, network=1):
     return udp(50000, 4789, struct.pack(">II", 0x08 << 24, network << 8) + frame)
 
 
+def tzsp(frame, tags=b""):
+    return udp(50000, 37008, b"\1\0\0\1" + tags + b"\1" + frame)
+
+
+def tag(carried, ethertype, fields):
+    return ethertype, fields + struct.pack(">H", carried[0]) + carried[1]
+
+
 def frame(carried=None, **ip):
     return ethernet(ipv4(carried or tcp(), **ip))
 
@@ -150,6 +158,15 @@ def every_wrapping():
         "mpls": ethernet(mpls(ip, 100, 200)),
         "pseudowire": ethernet(mpls(bytes(4) + plain, 100)),
         "pppoe": ethernet((0x8864, struct.pack(">BBHHH", 0x11, 0, 1, 2 + len(ip), 0x21) + ip)),
+        "vn-tag": ethernet(tag(vlan(inner, 5), 0x8926, b"\x80\1\0\2")),
+        "hsr": ethernet(tag(inner, 0x892F, struct.pack(">HH", 6 + len(ip), 77))),
+        "prp": plain + struct.pack(">HHH", 77, 0xA000 | 6 + len(ip), 0x88FB),
+        "802.1cb": ethernet(tag(inner, 0xF1C1, bytes(4))),
+        "802.1br": ethernet(tag(inner, 0x893F, bytes(6))),
+        "cisco metadata": ethernet(tag(inner, 0x8909, b"\1\1\0\1\0\5")),
+        "802.1ah": ethernet((0x88E7, bytes(4) + plain)),
+        "tzsp": frame(tzsp(plain), **outer),
+        "tzsp with tags": frame(tzsp(plain, b"\0\x29\2\0\1"), **outer),
         "ip-in-ip": frame((4, ip), **outer),
         "gre": frame(gre(inner), **outer),
         "gre with every option": frame(gre(inner, key=9, sequence=3, checksum=0), **outer),
@@ -163,6 +180,7 @@ def every_wrapping():
         "vxlan in erspan": frame(erspan2(frame(vxlan(ethernet(vlan(inner, 5))), **outer)), **outer),
     }
     return {name: (1, data) for name, data in on_ethernet.items()} | {
+        "netanalyzer": (240, b"\0\4\x46\0" + plain + bytes(4)),
         "raw": (101, ip),
         "ipv4": (228, ip),
         "null": (0, b"\2\0\0\0" + ip),

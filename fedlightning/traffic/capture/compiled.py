@@ -1,13 +1,19 @@
 """How the per-packet code is compiled, and the two primitives that all of it shares."""
 
+import os
+import stat
+import tempfile
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from numba.extending import register_jitable
 
-from fedlightning.runs.cache import code_digest
+from fedlightning.runs.cache import cache_root, code_digest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Field = tuple[int, int]  # offset and size in bytes
@@ -23,10 +29,47 @@ _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 
 
 def kernel(function: Function) -> Function:
-    """Compile a function that Python calls, on first use, and keep the machine code on disk."""
+    """Compile a function that Python calls, on first use. The machine code is kept in `kernel_folder`."""
     # numba notices edits to the function's own file only, but names its cache files after the function.
     function.__qualname__ += "_" + code_digest(*KERNEL_MODULES)[:12]
-    return cast(Function, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+    folder, numbas_folder = kernel_folder(), numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(folder or "")  # read once, as the function is decorated
+    try:
+        return cast(Function, numba.njit(cache=folder is not None, nogil=True, **_OPTIONS)(function))
+    finally:
+        numba.config.CACHE_DIR = numbas_folder
+
+
+@cache
+def kernel_folder() -> Path | None:
+    """The first place for machine code that this user alone can write to. Without one, each process compiles anew."""
+    places: list[Callable[[], str | Path]] = [
+        lambda: numba.config.CACHE_DIR or Path(__file__).parent / "__pycache__",
+        cache_root,
+        tempfile.gettempdir,
+    ]
+    for place in places:
+        with suppress(OSError, RuntimeError):  # RuntimeError: the user has no home
+            folder = Path(place()).resolve() / f"fedlightning-kernels-{os.geteuid() if os.name == 'posix' else 0}"
+            folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            folder.mkdir(0o700, exist_ok=True)
+            if _is_private(folder):
+                tempfile.TemporaryFile(dir=folder).close()
+                return folder
+    return None
+
+
+def _is_private(folder: Path) -> bool:
+    """Whether no other user but root can enter the folder, or put another in its place."""
+    if os.name != "posix":  # Windows has access lists in place of modes, and a temporary folder for each user
+        return True
+    user, status = os.geteuid(), folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != user or status.st_mode & 0o077:
+        return False
+    return all(
+        above.st_uid in (0, user) and (not above.st_mode & 0o022 or above.st_mode & stat.S_ISVTX)
+        for above in map(Path.stat, folder.parents)
+    )
 
 
 def inner(function: Function) -> Function:

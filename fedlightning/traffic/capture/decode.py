@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fedlightning.traffic.capture.compiled import inner, kernel, mix, read
-from fedlightning.traffic.capture.containers import NO_TIME
+from fedlightning.traffic.capture.frames import NO_PACKET, NO_TIME
 from fedlightning.traffic.capture.links import (
     FIRST_BYTE,
     IPV4,
@@ -13,6 +13,7 @@ from fedlightning.traffic.capture.links import (
     NO_TUNNEL,
     UNKNOWN_LINK,
     find_ip,
+    hides_ip,
     open_link,
     open_tunnel,
 )
@@ -33,29 +34,38 @@ MIN_EXTENSION_BYTES, EXTENSION_NEXT_HEADER, EXTENSION_LENGTH = 8, (0, 1), (1, 1)
 IPV6_FRAGMENT, IPV6_FRAGMENT_ID, IPV6_OFFSET_MASK = (2, 2), (4, 4), 0xFFF8
 
 
-def decode(data: np.ndarray, frames: np.ndarray) -> np.ndarray:
-    """A record for each `FRAME` of `data`. Its `skip` says whether it is usable; `tracking` fills in its flow."""
+def decode(data: np.ndarray, frames: np.ndarray, is_modbus: np.ndarray) -> np.ndarray:
+    """A record for each `FRAME` of `data`. Its `skip` says whether it is usable; `tracking` fills in its flow.
+
+    `is_modbus` says for each TCP port whether it carries Modbus.
+    """
     packets = np.zeros(len(frames), PACKET)
     # The 64-bit word at every byte position, for hashing eight bytes at a time.
     words = np.ndarray(len(data) - WORD_BYTES + 1, "<u8", data, strides=(1,))
-    _decode_frames(data, words, frames, packets)
+    _decode_frames(data, words, frames, is_modbus, packets)
     return packets
 
 
 @kernel
-def _decode_frames(data: np.ndarray, words: np.ndarray, frames: np.ndarray, packets: np.ndarray) -> None:
+def _decode_frames(
+    data: np.ndarray, words: np.ndarray, frames: np.ndarray, is_modbus: np.ndarray, packets: np.ndarray
+) -> None:
     for index in range(len(frames)):
         frame, packet = frames[index], packets[index]
         packet["time_ns"], packet["src_port"], packet["dst_port"] = frame["time_ns"], NO_PORT, NO_PORT
-        packet["skip"] = Skip.BAD_TIME if frame["time_ns"] == NO_TIME else _decode_frame(data, words, frame, packet)
+        packet["skip"] = _decode_frame(data, words, frame, is_modbus, packet)
 
 
 @inner
-def _decode_frame(data: np.ndarray, words: np.ndarray, place: Any, packet: Any) -> Skip:
+def _decode_frame(data: np.ndarray, words: np.ndarray, place: Any, is_modbus: np.ndarray, packet: Any) -> Skip:
+    if place["link_type"] == NO_PACKET:
+        return Skip.NO_PACKET
+    if place["time_ns"] == NO_TIME:
+        return Skip.BAD_TIME
     start = place["start"]
     frame = data[start : start + place["captured_bytes"]]
     wire_end = place["wire_bytes"] if place["wire_bytes"] > len(frame) else len(frame)
-    kind, at = open_link(frame, place["link_type"])
+    kind, at = open_link(frame, place["link_type"], packet)
     if kind == UNKNOWN_LINK:
         return Skip.UNKNOWN_LINK_TYPE
     for _ in range(MAX_TUNNEL_DEPTH + 1):
@@ -67,7 +77,7 @@ def _decode_frame(data: np.ndarray, words: np.ndarray, place: Any, packet: Any) 
         elif kind == IPV6:
             skip, at = _decode_ipv6(frame, ip_at, wire_end, packet)
         else:
-            return Skip.NOT_IP
+            return Skip.UNKNOWN_ENCAPSULATION if hides_ip(frame, kind, ip_at) else Skip.NOT_IP
         if skip != Skip.NONE:
             return skip
         end = ip_at + packet["ip_length"]
@@ -75,10 +85,10 @@ def _decode_frame(data: np.ndarray, words: np.ndarray, place: Any, packet: Any) 
         kind, inside = (NO_TUNNEL, at) if packet["fragment_offset"] else open_tunnel(frame, at, packet)
         if kind == NO_TUNNEL:
             packet["content"] = _hash_bytes(words, start + ip_at, start + len(frame), packet["scope"])
-            return Skip.NONE if packet["fragment_offset"] else decode_transport(frame, at, end, packet)
+            return Skip.NONE if packet["fragment_offset"] else decode_transport(frame, at, end, is_modbus, packet)
         if packet["datagram"]:
             packet["carrier"], packet["datagram"] = packet["datagram"], 0
-        at = inside
+        at, packet["broadcast"] = inside, False
     return Skip.TUNNEL_TOO_DEEP
 
 

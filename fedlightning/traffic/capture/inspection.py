@@ -17,8 +17,18 @@ from fedlightning.traffic.capture.compiled import mix
 from fedlightning.traffic.capture.finding import find_captures, rotation_name
 from fedlightning.traffic.capture.links import LINK_NAMES
 from fedlightning.traffic.capture.listing import ENDS, as_cell, csv_rows, end_columns
-from fedlightning.traffic.capture.packets import NO_PORT, PACKET, SECOND_NS, Skip, address_text, iso_time, protocol_name
+from fedlightning.traffic.capture.packets import (
+    NO_PORT,
+    PACKET,
+    SECOND_NS,
+    Skip,
+    address_text,
+    iso_time,
+    protocol_name,
+    timestamps_ns,
+)
 from fedlightning.traffic.capture.reader import CaptureReader, account, count_values, in_time_order
+from fedlightning.traffic.capture.transport import MODBUS_PORTS, port_mask
 
 TOP_SHOWN = 10
 TOP_TRACKED = 1 << 14
@@ -45,6 +55,7 @@ class Summary:
         steps_back: how often the clock stepped back by more than a second.
         start: the earliest time, in ISO 8601 and UTC; `end` is the latest. None without a used packet.
         ports: the busiest services, such as "tcp/502", going by the lower port of each packet.
+        modbus: the packets that start with a Modbus message.
         talkers: the busiest pairs of addresses.
         receivers: the busiest destinations, where a flood from spoofed addresses shows.
     """
@@ -61,28 +72,36 @@ class Summary:
     span_seconds: float | None
     protocols: dict[str, int]
     ports: dict[str, int]
+    modbus: int
     talkers: tuple[Talkers, ...]
     receivers: dict[str, int]
     one_way: bool
     warnings: tuple[str, ...]
 
 
-def inspect(captures: Sequence[str | Path], rotated: bool = False, packets_csv: Path | None = None) -> list[Summary]:
+def inspect(
+    captures: Sequence[str | Path],
+    rotated: bool = False,
+    packets_csv: Path | None = None,
+    modbus_ports: Sequence[int] = MODBUS_PORTS,
+) -> list[Summary]:
     """Summarise pcap or pcapng files.
 
     Args:
         captures: Files, each a capture of its own, or folders of rotated ones.
         rotated: Read the files, ordered by first timestamp, as one capture.
         packets_csv: Write a row for each used packet to this file.
+        modbus_ports: The TCP ports whose segments are read as Modbus.
     """
+    port_mask(modbus_ports, "--modbus_ports")
     if rotated and len({Path(capture).resolve() for capture in captures}) < len(captures):
         raise UserError("A file of the rotated capture is given twice. Name each once.")
     groups = [in_time_order(capture.files) for capture in find_captures(captures, rotated)]
     if packets_csv is None:
-        return [_summarise(files, None) for files in groups]
+        return [_summarise(files, modbus_ports, None) for files in groups]
     inputs = [file for files in groups for file in files]
     with csv_rows(Path(packets_csv), CSV_COLUMNS, inputs, "--packets") as write_rows:
-        return [_summarise(files, write_rows) for files in groups]
+        return [_summarise(files, modbus_ports, write_rows) for files in groups]
 
 
 def render_json(summaries: Sequence[Summary]) -> str:
@@ -110,6 +129,7 @@ def _text(summary: Summary) -> str:
         "link types": listed(summary.link_types),
         "protocols": listed(summary.protocols),
         "ports": listed(summary.ports),
+        "modbus": [f"{summary.modbus:,} packets"] if summary.modbus else [],
         "talkers": [f"{pair.src} > {pair.dst} ({pair.packets:,})" for pair in summary.talkers],
         "receivers": [f"{address} ({count:,})" for address, count in summary.receivers.items()],
     }
@@ -119,13 +139,15 @@ def _text(summary: Summary) -> str:
     return "\n".join(lines)
 
 
-def _summarise(files: list[Path], write_rows: Callable[[Any], None] | None) -> Summary:
+def _summarise(files: list[Path], modbus_ports: Sequence[int], write_rows: Callable[[Any], None] | None) -> Summary:
     name = rotation_name(printable(files[0]), len(files))
-    reader = CaptureReader()
+    reader = CaptureReader(modbus_ports)
     talkers, receivers = _Busiest(_SRC + _DST), _Busiest(_DST)
     protocols, ports = Counter[int](), Counter[int]()
     times_ns: list[int] = []
+    frames = modbus = 0
     for batch in reader.read_files(files):
+        frames += len(batch)
         usable = batch["skip"] == Skip.NONE
         if not usable.any():
             continue
@@ -134,10 +156,12 @@ def _summarise(files: list[Path], write_rows: Callable[[Any], None] | None) -> S
         receivers.add(packets)
         protocols.update(count_values(packets["protocol"]))
         ports.update(_count_services(packets))
-        times_ns += [int(packets["time_ns"].min()), int(packets["time_ns"].max())]
+        modbus += int(np.count_nonzero(packets["modbus_length"]))
+        stamps_ns = timestamps_ns(packets)
+        times_ns += [int(stamps_ns.min()), int(stamps_ns.max())]
         times_ns = [min(times_ns), max(times_ns)]
         if write_rows:
-            write_rows(_packet_rows(packets, reader.tally.packets - len(batch) + 1 + np.flatnonzero(usable), name))
+            write_rows(_packet_rows(packets, frames - len(batch) + 1 + np.flatnonzero(usable), name))
 
     link_types = Counter[str]()
     for link_type, count in reader.tally.link_types.most_common():
@@ -155,6 +179,7 @@ def _summarise(files: list[Path], write_rows: Callable[[Any], None] | None) -> S
         span_seconds=(times_ns[1] - times_ns[0]) / SECOND_NS if times_ns else None,
         protocols={protocol_name(number): count for number, count in protocols.most_common()},
         ports={f"{protocol_name(key & 0xFF)}/{key >> 8}": count for key, count in ports.most_common(TOP_SHOWN)},
+        modbus=modbus,
         talkers=tuple(Talkers(_address(one, _SRC), _address(one, _DST), count) for one, count in talkers.top()),
         receivers={_address(one, _DST): count for one, count in receivers.top()},
         one_way=reader.one_way,
@@ -177,8 +202,8 @@ class _Busiest:
         self._examples, self._counts = np.empty(0, PACKET), np.empty(0, np.int64)
 
     def add(self, packets: np.ndarray) -> None:
-        own = reduce(mix, (packets[name] for name in self._fields), np.zeros(len(packets), np.uint64))
-        keys, which = np.unique(np.concatenate([self._keys, own]), return_inverse=True)
+        new_keys = reduce(mix, (packets[name] for name in self._fields), np.zeros(len(packets), np.uint64))
+        keys, which = np.unique(np.concatenate([self._keys, new_keys]), return_inverse=True)
         counts = np.bincount(which, np.concatenate([self._counts, np.ones(len(packets))])).astype(np.int64)
         busiest, example = np.argsort(-counts, kind="stable")[:TOP_TRACKED], np.empty(len(keys), np.int64)
         example[which] = np.arange(len(which))

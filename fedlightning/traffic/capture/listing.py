@@ -13,7 +13,7 @@ import numpy as np
 
 from fedlightning.display import printable
 from fedlightning.errors import UserError
-from fedlightning.traffic.capture.packets import NO_PORT, SECOND_NS, address_text
+from fedlightning.traffic.capture.packets import NO_PORT, SECOND_NS, address_text, timestamps_ns
 
 ENDS = ("time", "src", "dst", "protocol", "src_port", "dst_port")
 # How the files start that `--packets` and `--scores` write, for captures and for tables.
@@ -58,7 +58,7 @@ def end_columns(records: np.ndarray, time_field: str) -> list[Iterable[object]]:
     """The `ENDS` of records with a packet's fields."""
     address, versions = cache(address_text), records["ip_version"].tolist()
     return [
-        (f"{time_ns // SECOND_NS}.{time_ns % SECOND_NS:09}" for time_ns in records[time_field].tolist()),
+        (f"{time_ns // SECOND_NS}.{time_ns % SECOND_NS:09}" for time_ns in timestamps_ns(records, time_field).tolist()),
         map(address, versions, records["src_high"].tolist(), records["src_low"].tolist()),
         map(address, versions, records["dst_high"].tolist(), records["dst_low"].tolist()),
         records["protocol"].tolist(),

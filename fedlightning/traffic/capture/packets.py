@@ -41,16 +41,25 @@ class Skip(IntEnum):
     TUNNEL_TOO_DEEP = 7
     TUNNEL_FRAGMENT = 8
     TOO_MANY_FLOWS = 9
+    UNKNOWN_ENCAPSULATION = 10
+    NO_PACKET = 11  # a block that only takes up a frame number, and is not counted
 
 
 # Packets that may hide an attack. The others that are skipped are harmless, as ARP is, or have been used once already.
-UNREADABLE = (Skip.TRUNCATED, Skip.MALFORMED, Skip.UNKNOWN_LINK_TYPE, Skip.BAD_TIME, Skip.TUNNEL_TOO_DEEP)
+UNREADABLE = (
+    Skip.TRUNCATED,
+    Skip.MALFORMED,
+    Skip.UNKNOWN_LINK_TYPE,
+    Skip.BAD_TIME,
+    Skip.TUNNEL_TOO_DEEP,
+    Skip.UNKNOWN_ENCAPSULATION,
+)
 
 
 # The innermost IP packet of a frame. A field of a header that the packet lacks is 0, and a port `NO_PORT`.
 PACKET = np.dtype(
     [
-        ("time_ns", np.int64),
+        ("time_ns", np.int64),  # on the capture's timeline, which is the timestamp unless clocks disagree
         ("src_high", np.uint64),  # an address as two halves; IPv4 uses the low one
         ("src_low", np.uint64),
         ("dst_high", np.uint64),
@@ -60,7 +69,7 @@ PACKET = np.dtype(
         ("datagram", np.uint64),  # hash that the fragments of one datagram share; 0 if not fragmented
         ("carrier", np.uint64),  # `datagram` of the tunnel packet around this one
         ("flow", np.uint64),  # hash of the scope and the 5-tuple, equal in both directions
-        ("era", np.int64),  # how often the capture's clock has stepped back so far
+        ("shift_ns", np.int64),  # `time_ns` minus the timestamp in the file
         ("src_port", np.int32),
         ("dst_port", np.int32),
         ("ip_length", np.uint32),
@@ -83,15 +92,26 @@ PACKET = np.dtype(
         ("icmp_type", np.uint8),
         ("icmp_code", np.uint8),
         ("side", np.uint8),  # which of the flow's two ends sent it
+        ("broadcast", np.bool_),  # whether the link layer sent it to every host
         ("skip", np.uint8),
     ],
     align=True,
 )
 
 
-def is_group(version: Any, high: Any, low: Any) -> Any:
-    """Whether an address, or each of an array's, is for multicast or looks like a broadcast."""
-    return np.where(version == 4, (low >> 28 == 0xE) | (low & 0xFF == 0xFF), high >> 56 == 0xFF)
+def timestamps_ns(records: Any, time_field: str = "time_ns") -> Any:
+    """The times of packets or windows as the file gives them, and as Wireshark shows them."""
+    return records[time_field] - records["shift_ns"]
+
+
+def is_group(records: Any) -> Any:
+    """Whether a packet or window, or each of an array's, goes to a multicast or broadcast address.
+
+    A subnet's broadcast address ends in binary ones, but so do some hosts' addresses. The frame tells them apart.
+    """
+    low = records["dst_low"]
+    group_in_ipv4 = (low >> 28 == 0xE) | (low == 0xFFFFFFFF) | (records["broadcast"] & (low & 0b11 == 0b11))
+    return np.where(records["ip_version"] == 4, group_in_ipv4, records["dst_high"] >> 56 == 0xFF)
 
 
 def protocol_name(number: int) -> str:

@@ -6,18 +6,25 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from time import monotonic
 from typing import IO
 
 import numpy as np
 
+from fedlightning.compression import CUT_OFF, read_chunks, unpack
 from fedlightning.display import printable
 from fedlightning.errors import UserError
-from fedlightning.traffic.capture.compression import CUT_OFF, BrokenStream, plain_chunks
-from fedlightning.traffic.capture.containers import NotACapture, read_frames
+from fedlightning.traffic.capture.containers import EmptyFile, Frames, NotACapture, read_frames
 from fedlightning.traffic.capture.decode import decode
+from fedlightning.traffic.capture.frames import NO_PACKET
 from fedlightning.traffic.capture.links import LINK_NAMES
 from fedlightning.traffic.capture.packets import PACKET, UNREADABLE, Skip
+from fedlightning.traffic.capture.timeline import Timeline
 from fedlightning.traffic.capture.tracking import Tracker
+from fedlightning.traffic.capture.transport import MODBUS_PORTS, port_mask
+
+IDLE_SECONDS = 0.5  # a stream that keeps the reader waiting this long is live, and its gaps are real
+FAULTS_SHOWN = 5
 
 
 @dataclass
@@ -70,39 +77,73 @@ class CaptureReader:
             and a batch, perhaps an empty one, follows each entry at once. A file that is cut off is not damaged.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, modbus_ports: Sequence[int] = MODBUS_PORTS, timeline: bool = True) -> None:
+        """With `timeline` false, a packet's time is its timestamp, whatever the capture's clocks do."""
+        self._is_modbus = port_mask(modbus_ports, "modbus_ports")
+        self._timeline = Timeline() if timeline else None
+        self._was_idle = False
         self.tally = Tally()
         self.damage: list[str] = []
         self._tracker = Tracker()
-        self._broken: list[str] = []
+        self._faults: list[str] = []
 
     def read_files(self, paths: Iterable[Path]) -> Iterator[np.ndarray]:
+        """Read the files of a rotation. One that is no capture counts as damage, unless none of them is a capture."""
+        paths, refused = list(paths), 0
         for path in paths:
-            with _opened(path) as stream:
-                yield from self.read(stream, printable(path))
+            name = printable(path)
+            try:
+                with _opened(path) as stream:
+                    yield from self._read(stream, name)
+            except NotACapture as problem:
+                refused += 1
+                if refused == len(paths):
+                    raise _refusal(name, problem) from None
+                yield from self._report(f"{name} {problem}, and is left out.", not isinstance(problem, EmptyFile))
 
     def read(self, stream: IO[bytes], name: str) -> Iterator[np.ndarray]:
         """Read a pcap or pcapng stream to its end, without seeking. `name` is for messages."""
-        before = self.tally.packets
         try:
-            for data, frames in read_frames(plain_chunks(stream)):
-                packets = decode(data, frames)
-                self._tracker.track(packets)
-                self.tally.outcomes.update({Skip(code): count for code, count in count_values(packets["skip"]).items()})
-                self.tally.link_types.update(count_values(frames["link_type"]))
-                self.tally.steps_back = self._tracker.steps_back
-                yield packets
-        except BrokenStream as problem:
-            whole = self.tally.packets - before
-            self._broken.append(f"{name} {problem} after {whole:,} whole packets; those are kept.")
-            if str(problem) != CUT_OFF:
-                self.damage.append(self._broken[-1])
-                yield np.empty(0, PACKET)
+            yield from self._read(stream, name)
         except NotACapture as problem:
-            raise UserError(
-                f"{name} {problem}. Give a pcap or pcapng file, plain or packed with gzip, bzip2, xz, zstd or lz4; "
-                "Wireshark's `editcap -F pcapng` converts other capture formats."
-            ) from None
+            raise _refusal(name, problem) from None
+
+    def _read(self, stream: IO[bytes], name: str) -> Iterator[np.ndarray]:
+        before, last_fault = self.tally.link_types.total(), None
+        for found in read_frames(unpack(self._watched_chunks(stream))):
+            if isinstance(found, Frames):
+                link_types = found.records["link_type"]
+                self.tally.link_types.update(count_values(link_types[link_types != NO_PACKET]))
+                yield from self._complete(decode(found.data, found.records, self._is_modbus), self._was_idle)
+                last_fault = None
+            elif last_fault is None or (last_fault == CUT_OFF and found != CUT_OFF):  # one report for one place
+                last_fault, whole = found, self.tally.link_types.total() - before
+                kept = "those are kept" if found == CUT_OFF else "what can be read before and after is kept"
+                yield from self._report(f"{name} {found.text} after {whole:,} whole packets; {kept}.", found != CUT_OFF)
+        yield from self._complete(np.empty(0, PACKET), flush=True)
+
+    def _watched_chunks(self, stream: IO[bytes]) -> Iterator[bytes]:
+        asked = monotonic()
+        for chunk in read_chunks(stream):
+            self._was_idle = monotonic() - asked >= IDLE_SECONDS
+            yield chunk
+            asked = monotonic()
+
+    def _complete(self, packets: np.ndarray, flush: bool) -> Iterator[np.ndarray]:
+        if self._timeline:
+            packets = self._timeline.place(packets, flush)
+            self.tally.steps_back = self._timeline.steps_back
+        if len(packets):
+            self._tracker.track(packets)
+            outcomes = count_values(packets["skip"])
+            self.tally.outcomes.update({Skip(code): outcomes[code] for code in outcomes if code != Skip.NO_PACKET})
+            yield packets
+
+    def _report(self, sentence: str, is_damage: bool) -> Iterator[np.ndarray]:
+        self._faults.append(sentence)
+        if is_damage:
+            self.damage.append(sentence)
+            yield np.empty(0, PACKET)
 
     @property
     def one_way(self) -> bool:
@@ -110,12 +151,16 @@ class CaptureReader:
 
     def warnings(self, name: str) -> list[str]:
         """What a person should know about the capture of this name, once it has been read."""
-        lines = list(self._broken)
+        lines = self._faults[:FAULTS_SHOWN]
+        if len(self._faults) > FAULTS_SHOWN:
+            lines.append(f"{name} is damaged or cut off in {len(self._faults) - FAULTS_SHOWN:,} more places.")
         if unknown := sorted(self.tally.link_types.keys() - LINK_NAMES.keys()):
             lines.append(
                 f"{name}: packets of link type {', '.join(map(str, unknown))} cannot be read and are skipped. "
                 f"These can: {', '.join(dict.fromkeys(LINK_NAMES.values()))}."
             )
+        if hidden := self.tally.outcomes[Skip.UNKNOWN_ENCAPSULATION]:
+            lines.append(f"{name}: {hidden:,} packets under MACsec or an unknown header are skipped.")
         if overflow := self.tally.outcomes[Skip.TOO_MANY_FLOWS]:
             lines.append(
                 f"{name}: {overflow:,} packets are skipped because their slot held too many flows. "
@@ -124,6 +169,13 @@ class CaptureReader:
         if self.one_way:
             lines.append(f"{name} is one-way: no flow has a reply, which a model may take for the sign of an attack.")
         return lines
+
+
+def _refusal(name: str, problem: NotACapture) -> UserError:
+    return UserError(
+        f"{name} {problem}. Give a pcap or pcapng file, plain or packed with gzip, bzip2, xz, zstd or lz4; "
+        "Wireshark's `editcap -F pcapng` converts other capture formats."
+    )
 
 
 def count_values(values: np.ndarray) -> dict[int, int]:
@@ -141,9 +193,10 @@ def in_time_order(paths: Sequence[Path]) -> list[Path]:
 
 def first_time_ns(path: Path) -> int | None:
     """The time of the file's first packet; None if it has none, or is no capture."""
-    with _opened(path) as stream, suppress(BrokenStream, NotACapture):
-        for _, frames in read_frames(plain_chunks(stream)):
-            return int(frames[0]["time_ns"])
+    with _opened(path) as stream, suppress(NotACapture):
+        for found in read_frames(unpack(read_chunks(stream))):
+            if isinstance(found, Frames) and (is_packet := found.records["link_type"] != NO_PACKET).any():
+                return int(found.records[is_packet.argmax()]["time_ns"])
     return None
 
 

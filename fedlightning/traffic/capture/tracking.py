@@ -1,4 +1,4 @@
-"""What a packet owes to those before it: being a mirror port's copy, a fragment's ports, its flow and the clock."""
+"""Per-capture state: duplicates, the ports of fragments, and whether any flow has a reply."""
 
 from typing import Any
 
@@ -9,7 +9,6 @@ from fedlightning.traffic.capture.packets import SECOND_NS, Skip
 
 DUPLICATE_NS = SECOND_NS // 1000
 FRAGMENT_NS = 30 * SECOND_NS  # as long as Linux waits for a datagram's fragments
-LATE_NS = SECOND_NS
 
 # Recent packets are remembered by hash in fixed tables, where a new entry pushes out the oldest of its bucket.
 BUCKETS, BUCKET_SIZE = 1 << 13, 8
@@ -25,7 +24,7 @@ ENTRY = np.dtype(
     ],
     align=True,
 )
-STATE = np.dtype([("clock_ns", np.int64), ("era", np.int64), ("two_way", np.bool_)], align=True)
+STATE = np.dtype([("two_way", np.bool_)])
 
 
 class Tracker:
@@ -40,11 +39,6 @@ class Tracker:
     def track(self, packets: np.ndarray) -> None:
         """Complete the next decoded packets in place."""
         _track(packets, self._state, self._originals, self._first_fragments, self._senders)
-
-    @property
-    def steps_back(self) -> int:
-        """How often a packet was more than `LATE_NS` older than the newest."""
-        return int(self._state["era"][0])
 
     @property
     def two_way(self) -> bool:
@@ -66,12 +60,6 @@ def _track(
         if packet["skip"] != Skip.NONE:
             continue
         _name_flow(packet)
-        if packet["time_ns"] < state["clock_ns"] - LATE_NS:
-            state["era"] += 1
-            state["clock_ns"] = packet["time_ns"]
-        elif packet["time_ns"] > state["clock_ns"]:
-            state["clock_ns"] = packet["time_ns"]
-        packet["era"] = state["era"]
         if not state["two_way"]:
             place = np.int64(packet["flow"]) & len(senders) - 1
             state["two_way"] = senders[place] == packet["flow"] ^ np.uint64(1 - packet["side"])

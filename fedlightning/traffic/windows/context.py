@@ -24,7 +24,7 @@ def slot_context(rows: np.ndarray) -> np.ndarray:
     A window's destination is the receiver of its first packet. Its kin are the flows to that destination that are of
     the same kind, so that a poll is not taken for a part of the flood around it. Its pair are its two hosts.
     """
-    slot, packets, talks = mix(rows["slot"], rows["era"]), rows["packets"], rows["payloads"] == BOTH_WAYS
+    slot, packets, talks = mix(rows["slot"], 0), rows["packets"], rows["payloads"] == BOTH_WAYS
     protocol = np.where(rows["protocol"] == ICMPV6, ICMP, rows["protocol"])
     family = np.where(np.isin(protocol, (TCP, UDP, ICMP)), protocol, 0).astype(np.int64)
     opens = rows["tcp_flags"] & TCP_FLAGS["syn"] > 0
@@ -45,7 +45,7 @@ def slot_context(rows: np.ndarray) -> np.ndarray:
         "destination_packets": destination.total(packets),
         "destination_bytes": destination.total(rows["bytes"]),
         "destination_unanswered": destination.total(rows["replies"] == 0) / destination.sizes,
-        "destination_is_group": is_group(rows["ip_version"], rows["dst_high"], rows["dst_low"]),
+        "destination_is_group": is_group(rows),
         "busy": (np.maximum(destination.sizes, pair.sizes) >= BUSY_FLOWS) | (kin.total(packets) >= BUSY_PACKETS),
         "kin_flows": kin.sizes,
         "kin_sources": kin.distinct(src),

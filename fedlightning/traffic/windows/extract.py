@@ -12,6 +12,7 @@ from fedlightning.errors import UserError
 from fedlightning.runs.cache import cached_dataset
 from fedlightning.traffic.capture.packets import SECOND_NS, Skip
 from fedlightning.traffic.capture.reader import CaptureReader, in_time_order
+from fedlightning.traffic.capture.transport import MODBUS_PORTS, port_mask
 from fedlightning.traffic.windows.features import FEATURES, WITH_CONTEXT
 from fedlightning.traffic.windows.flows import IGNORED, FlowTable
 from fedlightning.traffic.windows.rules import IGNORE, Rule, first_match
@@ -61,13 +62,17 @@ class WindowSettings:
         packets: A window holds a flow's first packets in a slot, at most this many.
         slot_seconds: The length of a slot.
         context: Add protocol and TCP flags as bits, and counts of what else reaches the window's destination.
+        modbus_ports: The TCP ports whose segments are read as Modbus.
     """
 
     packets: int = 10
     slot_seconds: float = 10.0
     context: bool = False
+    modbus_ports: tuple[int, ...] = MODBUS_PORTS
 
     def __post_init__(self) -> None:
+        port_mask(self.modbus_ports, "window.modbus_ports")
+        object.__setattr__(self, "modbus_ports", tuple(self.modbus_ports))  # JSON gives a list
         if not 1 <= self.packets <= MAX_WINDOW_PACKETS:
             raise UserError(f"window.packets is {self.packets}; give a number from 1 to {MAX_WINDOW_PACKETS}.")
         if not MIN_SLOT_SECONDS <= self.slot_seconds <= MAX_SLOT_SECONDS:
@@ -125,7 +130,11 @@ def _read_windows(capture: Capture, window: WindowSettings, caps: Caps, seed: in
     labels, codes = capture.labels, capture.codes
     hits = np.zeros(len(codes), np.int64)
 
-    reader, table, shape = CaptureReader(), window.flow_table(), (window.packets, len(window.features))
+    reader, table, shape = (
+        CaptureReader(window.modbus_ports),
+        window.flow_table(),
+        (window.packets, len(window.features)),
+    )
     label_caps = [caps.benign if label == BENIGN else caps.attack for label in labels]
     sampler = Sampler([cap or math.inf for cap in label_caps], caps.flow or math.inf, shape, seed)
     for packets in reader.read_files(in_time_order(capture.files)):

@@ -74,8 +74,8 @@ def _relative_tcp_numbers(packets: np.ndarray, row: np.ndarray) -> np.ndarray:
     """
     has_header = (packets["protocol"] == TCP) & (packets["fragment_offset"] == 0)
     present = np.stack([has_header, packets["tcp_flags"] & TCP_FLAGS["ack"] != 0], axis=1)
-    own_stream = 2 * row + packets["side"]
-    streams = np.stack([own_stream, own_stream ^ 1], axis=1)[present]
+    sent_stream = 2 * row + packets["side"]
+    streams = np.stack([sent_stream, sent_stream ^ 1], axis=1)[present]
     numbers = np.stack([packets["tcp_sequence"], packets["tcp_acknowledgement"]], axis=1)[present]
     _, first, stream = np.unique(streams, return_index=True, return_inverse=True)
     relative = np.zeros(present.shape, np.int32)

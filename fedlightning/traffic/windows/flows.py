@@ -9,7 +9,7 @@ import numpy as np
 
 from fedlightning.traffic.capture.compiled import inner, kernel, mix
 from fedlightning.traffic.capture.packets import PACKET, TCP, Skip
-from fedlightning.traffic.capture.tracking import LATE_NS
+from fedlightning.traffic.capture.timeline import LATE_NS
 from fedlightning.traffic.windows.context import slot_context
 
 MAX_FLOWS_PER_SLOT = 1 << 20
@@ -18,34 +18,36 @@ NO_ROW = -1
 
 WINDOW = np.dtype(
     [
-        ("key", np.uint64),  # hash of flow, slot and era
+        ("key", np.uint64),  # hash of flow and slot
         ("flow", np.uint64),
         ("slot", np.int64),
-        ("era", np.int64),
         ("number", np.int64),  # windows count from 0 in the order of their first packets
         ("src", np.uint64),  # hash of the first packet's sender
         ("dst_high", np.uint64),
         ("dst_low", np.uint64),
         ("first_ns", np.int64),
         ("last_ns", np.int64),
+        ("shift_ns", np.int64),  # the first packet's
         ("packets", np.int64),  # all of them, held or not, and the ignored too
         ("replies", np.int64),  # those from the other end
         ("bytes", np.int64),
         ("held", np.int32),
         ("label", np.int32),  # that of the first attack packet, if there is one
-        ("tcp_flags", np.uint16),  # this and the next three are the first packet's
+        ("tcp_flags", np.uint16),  # this and the next four are the first packet's
         ("ip_version", np.uint8),
         ("protocol", np.uint8),
         ("side", np.uint8),
+        ("broadcast", np.bool_),
         ("payloads", np.uint8),  # a bit for each side that has sent data
     ],
     align=True,
 )
 # A packet's window in `rows`, its position in that window, and its record in `pool`.
 PLACE = np.dtype([("row", np.int32), ("position", np.int32), ("packet", np.int64)])
-_SLOT = np.dtype([(name, np.int64) for name in ("slot", "era", "flows")])
+_SLOT = np.dtype([(name, np.int64) for name in ("slot", "flows")])
 _SETTINGS = ("window_packets", "slot_ns", "max_flows", "salt")
-_STATE = np.dtype([(name, np.int64) for name in (*_SETTINGS, "open", "held", "opened", "overflow", "era", "clock_ns")])
+_CLOCK = ("clock_ns", "shift_ns")
+_STATE = np.dtype([(name, np.int64) for name in (*_SETTINGS, "open", "held", "opened", "overflow", *_CLOCK)])
 
 
 @dataclass(frozen=True)
@@ -91,9 +93,11 @@ class Windows:
         places = self.places.take(np.argsort(self.places["row"] // size, kind="stable"))
         for start in range(0, len(self.rows), size):
             rows = self.rows[start : start + size]
-            own, places = np.split(places, [rows["held"].sum()])
-            own["row"] -= start
-            yield Windows(rows, own, self.pool, None if self.context is None else self.context[start : start + size])
+            part_places, places = np.split(places, [rows["held"].sum()])
+            part_places["row"] -= start
+            yield Windows(
+                rows, part_places, self.pool, None if self.context is None else self.context[start : start + size]
+            )
 
 
 _NO_WINDOWS = Windows(np.empty(0, WINDOW), np.empty(0, PLACE), np.empty(0, PACKET))
@@ -110,7 +114,7 @@ class FlowTable:
         state["window_packets"], state["slot_ns"], state["max_flows"] = window_packets, slot_ns, max_flows_per_slot
         state["salt"] = secrets.randbits(63)  # moves windows within the index only, so no flood can aim at one spot
         self._slots = np.zeros(LATE_NS // slot_ns + 2, _SLOT)  # a ring of the slots that a packet can still join
-        self._horizon = (0, 0)  # era and slot of the oldest window that may be open
+        self._horizon = 0  # the slot of the oldest window that may be open
         self._store(_NO_WINDOWS, room=0)
 
     @property
@@ -120,8 +124,13 @@ class FlowTable:
 
     @property
     def clock_ns(self) -> int:
-        """The time of the newest packet since the clock last stepped back."""
+        """The time of the newest packet."""
         return int(self._state["clock_ns"])
+
+    @property
+    def shift_ns(self) -> int:
+        """`clock_ns` minus that packet's timestamp."""
+        return int(self._state["shift_ns"])
 
     def add(self, packets: np.ndarray, labels: np.ndarray) -> Windows:
         """Take a reader's batch with an int32 label code for each packet; give the windows that are finished now."""
@@ -131,12 +140,12 @@ class FlowTable:
         space = self._space
         _add_packets(packets, labels, space.rows, space.places, space.pool, self._index, self._slots, self._states)
 
-        era, slot = int(state["era"]), int((state["clock_ns"] - LATE_NS) // state["slot_ns"])
-        if (era, slot) == self._horizon:
+        slot = int((state["clock_ns"] - LATE_NS) // state["slot_ns"])
+        if slot == self._horizon:
             return _NO_WINDOWS
-        self._horizon = era, slot
+        self._horizon = slot
         windows = self._open_windows()
-        finished = (windows.rows["era"] < era) | (windows.rows["slot"] < slot)
+        finished = windows.rows["slot"] < slot
         if not finished.any():
             return _NO_WINDOWS
         self._store(windows.where(~finished), room=len(packets))
@@ -208,8 +217,8 @@ def _add_packets(
         packet = packets[number]
         if packet["skip"] != Skip.NONE:
             continue
-        if packet["era"] != state["era"] or packet["time_ns"] > state["clock_ns"]:
-            state["era"], state["clock_ns"] = packet["era"], packet["time_ns"]
+        if packet["time_ns"] > state["clock_ns"]:
+            state["clock_ns"], state["shift_ns"] = packet["time_ns"], packet["shift_ns"]
         row = _find_or_open(packet, rows, index, slots, state)
         if row == NO_ROW:
             state["overflow"] += 1
@@ -243,22 +252,27 @@ def _count(window: Any, packet: Any) -> None:
 @inner
 def _find_or_open(packet: Any, rows: np.ndarray, index: np.ndarray, slots: np.ndarray, state: Any) -> int:
     """The row of the packet's window; `NO_ROW` if it has none and its slot is full."""
-    slot, era = packet["time_ns"] // state["slot_ns"], packet["era"]
-    key = mix(mix(packet["flow"], slot), era)
+    slot = packet["time_ns"] // state["slot_ns"]
+    key = mix(mix(packet["flow"], slot), 0)  # samples are drawn by this key, so stored runs depend on its exact form
     at = _probe(index, rows, key, state["salt"])
     if index[at] == NO_ROW:
         filling = slots[slot % len(slots)]
-        if filling["slot"] != slot or filling["era"] != era:
-            filling["slot"], filling["era"], filling["flows"] = slot, era, 0
+        if filling["slot"] != slot:
+            filling["slot"], filling["flows"] = slot, 0
         if filling["flows"] == state["max_flows"]:
             return NO_ROW
         filling["flows"] += 1
         index[at] = state["open"]
         window = rows[state["open"]]
-        window["key"], window["flow"], window["slot"], window["era"] = key, packet["flow"], slot, era
+        window["key"], window["flow"], window["slot"], window["shift_ns"] = (
+            key,
+            packet["flow"],
+            slot,
+            packet["shift_ns"],
+        )
         window["src"] = mix(packet["src_high"], packet["src_low"])
         window["dst_high"], window["dst_low"] = packet["dst_high"], packet["dst_low"]
-        window["ip_version"] = packet["ip_version"]
+        window["ip_version"], window["broadcast"] = packet["ip_version"], packet["broadcast"]
         window["first_ns"], window["side"], window["label"] = packet["time_ns"], packet["side"], BENIGN_CODE
         window["protocol"], window["tcp_flags"] = packet["protocol"], packet["tcp_flags"]
         window["packets"] = window["replies"] = window["bytes"] = window["held"] = window["payloads"] = 0

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from fedlightning.traffic.capture.packets import EPOCH, protocol_name
+from fedlightning.traffic.capture.packets import EPOCH, protocol_name, timestamps_ns
 
 IGNORE = "ignore"
 
@@ -43,9 +43,9 @@ class Rule:
         """A mask over `PACKET` records."""
         mask = np.ones(len(packets), bool)
         if self.start is not None:
-            mask &= packets["time_ns"] >= _epoch_ns(self.start)
+            mask &= timestamps_ns(packets) >= _epoch_ns(self.start)
         if self.end is not None:
-            mask &= packets["time_ns"] < _epoch_ns(self.end)
+            mask &= timestamps_ns(packets) < _epoch_ns(self.end)
         if self.protocol is not None:
             mask &= packets["protocol"] == self.protocol
         if self.port is not None:
