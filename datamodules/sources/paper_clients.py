@@ -41,7 +41,7 @@ def read_clients(captures: Sequence[Capture], table: PaperTable, window: WindowS
 
 
 def quotas(table: PaperTable) -> Quotas:
-    """The table's own counts. Where a count does not divide evenly, the first types get one window more."""
+    """The counts as the table prints them. Where a count does not divide evenly, the first types get one window more."""
     return [
         _with_benign({attack: len(range(i, windows, len(attacks))) for i, attack in enumerate(attacks)})
         for attacks, windows in table.rows
@@ -87,7 +87,7 @@ def deal(pools: Sequence[Dataset], table: PaperTable, seed: int) -> Dataset:
 
 
 def _assign(index: Dataset, granted: Quotas, rng: np.random.Generator) -> np.ndarray:
-    """Each window's client, or -1. A client takes its own flows first, then free ones, and only then another's."""
+    """Each window's client, or -1. A client draws on the flows it holds, then on free ones, then on another's."""
     flows, flow = np.unique(index.group, return_inverse=True)
     order = np.argsort(rng.permutation(len(flows))[flow], kind="stable")
     client, owner = np.full(len(index), -1), np.full(len(flows), -1)

@@ -1,7 +1,9 @@
 """From the files of a `Table` to its samples: choose the rows, the classes and the columns."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -122,16 +124,33 @@ class TableReader:
 
     def _labels(self, files: Sequence[FileRows]) -> Names:
         table, column = self.table, self.schema.label
-        texts = [
-            file.label or Names.repeat(name_from_path(file.path, table.label_from == "folder"), len(file))
-            for file in files
-        ]
         unlisted = {class_key(name): (name, labels) for name, labels in self.schema.classes.items()}
         classes = {name: unlisted.pop(class_key(name), (name, []))[1] for name in table.classes}
         classes |= dict(unlisted.values())
+        from_paths = self._labels_from_paths(files, classes) if table.label_from else {}
+        texts = [file.label or Names.repeat(from_paths[file.path], len(file)) for file in files]
         may_guess = bool(table.classes) or not table.columns  # `columns` alone asks for the table as it stands
         label = read_classes(Names.concatenate(texts), classes, column, may_guess, self.warnings)
         return blanks_as_benign(label, self._allowed_classes(), self.warnings) if may_guess else label
+
+    def _labels_from_paths(self, files: Sequence[FileRows], classes: Mapping[str, list[str]]) -> dict[Path, str]:
+        """A file's name takes its folder's before it where the `classes` list it so, as in `mirai/udp`."""
+        if self.table.label_from == "folder":
+            return {file.path: name_from_path(file.path, folder=True) for file in files}
+        stated = {class_key(text) for name, texts in classes.items() for text in (name, *texts)}
+        labels = {}
+        for file in files:
+            name = name_from_path(file.path)
+            with_folder = f"{name_from_path(file.path, folder=True)}/{name}"
+            labels[file.path] = with_folder if class_key(with_folder) in stated else name
+        if self.table.client_from == "folder":
+            counts = Counter((self.table.client_of(file.path), labels[file.path]) for file in self.training_files)
+            if repeated := sorted({name for (_, name), count in counts.items() if count > 1}):
+                self.warnings.append(
+                    f"A client has several files named {listed(repeated)}, and files of one name are one class. "
+                    "To tell them apart, list them as FOLDER/NAME in data.classes or in a schema's classes"
+                )
+        return labels
 
     def _allowed_classes(self) -> list[str]:
         """Empty if any label is a class."""

@@ -24,7 +24,7 @@ _QUANTITY = re.compile(r"[-$€£¥<>~ ]{0,3}\d[\d.,' ]*[^\d\s]{0,6}")
 _ID_WORDS = {"id", "uid", "uuid", "guid", "idx", "ip", "addr", "mac"}
 _ROW_WORDS = {"unnamed", "index", "row", "no", "nr", "number", "record", "serial"}
 _STAMP_WORDS = {"timestamp", "stamp", "datetime", "date", "ts", "epoch"}
-_TIME_WORDS = {"time", "day", "stime", "ltime", "created", "updated"}
+_TIME_WORDS = {"time", "day", "when", "stime", "ltime", "created", "updated"}
 # Features are seldom named by the first of these, but often by the second, as in `protocol_type`.
 _LABEL_NAME = re.compile(
     r"label|categor|attack|anomal|malicious|malware|threat|tactic|technique|^(sub)?(class|cat|family)$"

@@ -28,6 +28,7 @@ def scattered(row):
         ("ts", lambda row: 1_554_198_358 + row % 2, "a timestamp"),
         ("Time", lambda row: row / 7, "a timestamp"),
         ("day", lambda row: 45_000 + row % 4, "a timestamp"),
+        ("when", lambda row: 45_000 + scattered(row) / 7, "a timestamp"),
         ("n", lambda row: row + 500, "an identifier"),
         ("flowId", scattered, "an identifier"),
         ("Unnamed: 0", scattered, "an identifier"),

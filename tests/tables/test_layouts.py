@@ -116,6 +116,15 @@ def test_classes_and_clients_from_paths(devices, pattern, label_from, client_fro
     assert cells(dataset) == {"a": [1] * len(labels), "b": [2] * len(labels)}
 
 
+def test_files_of_one_name_are_one_class_unless_listed_with_their_folder(devices):
+    (devices / "bell" / "gafgyt").mkdir()
+    (devices / "bell" / "gafgyt" / "syn.csv").write_text("a,b\n1,2\n")
+    settings = {"path": str(devices), "label_from": "file", "client_from": "folder"}
+    assert any("several files named 'syn'" in line for line in Table(**settings).load(0).warnings)
+    classes = ["benign", "gafgyt/syn", "mirai/syn"]
+    assert spelled(Table(**settings, classes=classes).load(0).label) == [*classes, "benign"]
+
+
 def test_a_schema_without_a_label_groups_file_names(devices):
     (devices / "s.yaml").write_text("classes: {Normal: benign, Flood: syn}")
     dataset = Table(str(devices), str(devices / "s.yaml"), label_from="file").load(0)
