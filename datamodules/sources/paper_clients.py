@@ -41,7 +41,7 @@ def read_clients(captures: Sequence[Capture], table: PaperTable, window: WindowS
 
 
 def quotas(table: PaperTable) -> Quotas:
-    """The counts as the table prints them. Where a count does not divide evenly, the first types get one window more."""
+    """The printed counts. Where a count does not divide evenly, the first types get one window more."""
     return [
         _with_benign({attack: len(range(i, windows, len(attacks))) for i, attack in enumerate(attacks)})
         for attacks, windows in table.rows

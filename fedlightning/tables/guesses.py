@@ -103,7 +103,7 @@ def _copies_label(words: list[str], column: Column, label: Names) -> bool:
         return named or follows_class or not column.numeric
     if named and follows_class:
         return True
-    sizeable = np.flatnonzero(counts.sum(0) >= _ENOUGH_CLASS_ROWS)
+    sizeable = np.flatnonzero(counts.sum(0) >= _ENOUGH_CLASS_ROWS).tolist()
     if clearly_named and any(_predicts(_one_against_rest(counts, code)) for code in sizeable):
         return True
     benign = benign_class(label.names)

@@ -40,11 +40,11 @@ def read_classes(
         if stated.setdefault(class_key(label), name) != name:
             raise UserError(f"data.schema lists the label {label!r} under two classes. Remove it from one.")
     # A dash is a label: Zeek-style logs give it to benign rows.
-    label = _merge_spellings(labels, _class_name, meaning | stated, MISSING - {"-"})
+    found = _merge_spellings(labels, _class_name, meaning | stated, MISSING - {"-"})
     if join_twins:
-        label = _join_twins(label, meaning | stated, warnings)
-    warnings += _typo_warnings(label, classes)
-    return label
+        found = _join_twins(found, meaning | stated, warnings)
+    warnings += _typo_warnings(found, classes)
+    return found
 
 
 def blanks_as_benign(label: Names, allowed: Sequence[str], warnings: list[str]) -> Names:
