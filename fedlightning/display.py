@@ -48,6 +48,12 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     return "\n".join("  ".join(line).rstrip() for line in lines)
 
 
+def best_validation(metrics: dict[str, Any]) -> dict[str, float]:
+    """The best round's validation scores, without those that are undefined."""
+    best = (entry for entry in metrics.get("history", ()) if entry["round"] == metrics["best_round"])
+    return next((entry["validation"] for entry in best), {})
+
+
 def scores_table(metrics: dict[str, Any]) -> str:
     """The closing table of `fit` and `test`."""
     test, clients = metrics["test"], list(metrics["clients"].items())
@@ -64,9 +70,11 @@ def scores_table(metrics: dict[str, Any]) -> str:
     parts = [f"The {model} on {data}:\n" + table([["", "samples", *columns.values()], *body])]
     if len(clients) > _CLIENTS_SHOWN:
         parts[0] += f"\nand {len(clients) - _CLIENTS_SHOWN:,} more clients"
+    if test.get("false_positive_rate") is not None and sum(c["support"] > 0 for c in test["classes"].values()) == 1:
+        parts.append(_without_attacks(best_validation(metrics), per_class="weighted" in test))
     if "clients_global" in metrics:
         shared = metrics["clients_global"]
-        body = [[name, number(own["accuracy"]), number(shared[name]["accuracy"])] for name, own in clients]
+        body = [[name, number(scores["accuracy"]), number(shared[name]["accuracy"])] for name, scores in clients]
         title = "Above, the clients use their own models. Their accuracy:\n"
         parts.append(title + table([["", "own model", "global model"], *body[:_CLIENTS_SHOWN]]))
     if metrics.get("bad_clients"):
@@ -79,6 +87,15 @@ def scores_table(metrics: dict[str, Any]) -> str:
         ]
         parts.append(table([["class", "support", *(_COLUMNS[key] for key in keys)], *body]))
     return "\n\n".join(parts)
+
+
+def _without_attacks(validation: dict[str, float], per_class: bool) -> str:
+    text = "The test data hold no attack, so a model that never alerts would score as well."
+    if "auc" not in validation:  # which needs two classes
+        return text
+    recall = "Mean validation recall of the classes" if per_class else "Validation recall of attacks"
+    rate = number(validation.get("false_positive_rate"))
+    return f"{text}\n{recall}: {number(validation.get('recall'))}; false positives: {rate}."
 
 
 def drill_table(drill: dict[str, Any]) -> str:

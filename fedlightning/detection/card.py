@@ -3,8 +3,10 @@
 from typing import Any
 
 from fedlightning.detection.detector import Manifest
-from fedlightning.display import printable, scores_table, table
+from fedlightning.detection.validation import Validation
+from fedlightning.display import listed, printable, scores_table, table
 
+_CLIENTS_SHOWN = 100
 _WINDOW_LIMITS = """\
 - It looks for floods, from packet headers and counts. It does not read payloads, and does not look for scans, forged
   commands or anything that is not IP.
@@ -18,32 +20,53 @@ _TABLE_LIMITS = """\
 """
 
 
-def model_card(manifest: Manifest, metrics: dict[str, Any], model: str, client: str | None) -> str:
+def model_card(
+    manifest: Manifest, metrics: dict[str, Any], validation: Validation, model: str, client: str | None
+) -> str:
     """Markdown. Names from users' files stand in indented blocks, where they stay text."""
-    trained_on = metrics.get("training", {})
-    labels = sorted({label for counts in trained_on.values() for label in counts if counts[label]})
-    counts = [
-        ["client", *labels],
-        *([name, *(own.get(label, 0) for label in labels)] for name, own in trained_on.items()),
-    ]
-    data = "The data are **simulated**, so the scores say nothing about a real network.\n\n" * manifest.simulated
     about = [f"run: {printable(metrics['name'])}", f"model: {model}, round {metrics['best_round']}"]
-    about += [f"personalised for: {printable(client)}"] * (client is not None)
-    about += [f"classes: {', '.join(map(printable, manifest.classes))}"]
+    if client is not None:
+        about.append(f"personalised for: {printable(client)}")
+    about.append(f"classes: {', '.join(map(printable, manifest.classes))}")
     about += [f"window.{key}: {value}" for key, value in (manifest.window or {}).items()]
-    by_label = [[label, own["samples"], f"{own['accuracy']:.4f}"] for label, own in metrics.get("labels", {}).items()]
     parts = [
         "# Model card\n\nA fedlightning detector. `fedlightning detect DIR INPUT` runs it, and `detector.json` "
         "holds its features, scaling, threshold and calibration.",
         _block("\n".join(about)),
-        f"## Data\n\n{data}Training samples, by client and label. These are all the attack types that it has seen.",
-        _block(table(counts[:101])),
-        "## Scores",
-        _block(scores_table(metrics)),
-        _block(table([["label", "test samples", "accuracy"], *by_label])) if by_label else "",
-        f"## Limits\n\n{_WINDOW_LIMITS if manifest.table is None else _TABLE_LIMITS}",
+        "## Data",
     ]
-    return "\n\n".join(filter(None, parts))
+    if manifest.simulated:
+        parts.append("The data are **simulated**, so the scores say nothing about a real network.")
+    parts.append("Training samples, by client and label. These are all the attack types that it has seen.")
+    parts.append(_block(_training_table(metrics.get("training", {}))))
+    if texts := category_texts(manifest):
+        parts.append("`detector.json` holds these category texts from the training tables. Check them before sharing.")
+        parts.append(_block("\n".join(texts)))
+    parts += ["## Scores", _block(str(validation))]
+    if metrics.get("simulated_added"):
+        parts.append("The validation samples include **simulated** ones, and the test samples do not.")
+    parts.append(_block(scores_table(metrics | {"history": []})))  # the validation scores stand above
+    if by_label := metrics.get("labels"):
+        rows = [[label, scores["samples"], f"{scores['accuracy']:.4f}"] for label, scores in by_label.items()]
+        parts.append(_block(table([["label", "test samples", "accuracy"], *rows])))
+    parts.append(f"## Limits\n\n{_WINDOW_LIMITS if manifest.table is None else _TABLE_LIMITS}")
+    return "\n\n".join(parts)
+
+
+def category_texts(manifest: Manifest, most: int | None = None) -> list[str]:
+    """A line for each column whose cells' texts the detector takes along, with the first `most` of them or all."""
+    texts = {rule["name"]: rule.get("categories") for rule in manifest.encoder.get("rules", ())}
+    return [
+        f"{printable(column)}: {listed(list(map(repr, names)), most or len(names))}"
+        for column, names in texts.items()
+        if names
+    ]
+
+
+def _training_table(clients: dict[str, dict[str, int]]) -> str:
+    labels = sorted({label for counts in clients.values() for label in counts if counts[label]})
+    rows = [[name, *(counts.get(label, 0) for label in labels)] for name, counts in clients.items()]
+    return table([["client", *labels], *rows[:_CLIENTS_SHOWN]])
 
 
 def _block(text: str) -> str:

@@ -34,6 +34,7 @@ from tests.traffic import wire
 
 pytestmark = pytest.mark.xdist_group("detector")
 DETECT = [sys.executable, "-m", "fedlightning", "detect"]
+LEARNS = {"partition.clients": 2, "rounds": 3, "local.learning_rate": 0.01}  # enough for export to accept a table model
 FLOODS = {
     "spoofed": lambda: spoofed(9000, 25, 40),
     "under a second": lambda: spoofed(600, 25, 0.3),
@@ -160,9 +161,9 @@ def test_an_unseen_client_lends_no_background(plant_run, tmp_path):
 def test_every_model_exports_with_its_checkpoints_scores(model, tmp_path):
     config, settings = FLAD, {"data.path": write_window_folders(tmp_path / "windows"), "model": model}
     if model in ("RBTNet", "LSTM", "RNN", "CNNGRU"):
-        own = SMALL_RBTNET if model == "RBTNet" else {"data.label": "verdict", "model": model}
-        config, settings = TABLE, {"data.path": write_table(tmp_path / "rows.csv"), **own}
-    fedlightning.fit(config, SMALL | settings | {"rounds": 1}, out=tmp_path / "run", quiet=True)
+        table = SMALL_RBTNET if model == "RBTNet" else {"data.label": "verdict", "model": model}
+        config, settings = TABLE, {"data.path": write_table(tmp_path / "rows.csv"), **table, **LEARNS}
+    fedlightning.fit(config, SMALL | {"rounds": 1} | settings, out=tmp_path / "run", quiet=True)
     exported, run = (
         Detector.open(fedlightning.export(tmp_path / "run", tmp_path / "out")),
         TrainedRun.open(tmp_path / "run"),
@@ -212,7 +213,7 @@ def test_mistakes_are_named_and_lose_nothing(detector, plant_run, flood, tmp_pat
 
 
 def test_a_line_of_units_is_no_row_and_an_emptied_column_is_refused(tmp_path):
-    settings = SMALL | {"model": "MLP", "data.path": write_table(tmp_path / "a.csv"), "data.label": "verdict"}
+    settings = SMALL | LEARNS | {"model": "MLP", "data.path": write_table(tmp_path / "a.csv"), "data.label": "verdict"}
     exported = fedlightning.export(
         fedlightning.fit(TABLE, settings, out=tmp_path / "run", quiet=True).path, tmp_path / "d"
     )
