@@ -53,7 +53,8 @@ class Validation:
         mean_recall = stored["balanced_accuracy"]
         # A model that always names one class has that class's share as its accuracy and its only precision.
         constant = mean_recall <= 0.5 and math.isclose(stored["precision"], stored["accuracy"] * mean_recall)
-        guesses = constant or mean_recall <= 1.1 / len(manifest.classes)
+        times_chance = mean_recall * len(manifest.classes)
+        guesses = constant or times_chance <= 1.1 or (times_chance <= 1.5 and stored.get("auc", 1) < 0.6)
         return cls(None, false_positive_rate, guesses, note=f"The mean recall of its classes is {mean_recall:.4f}.")
 
     @property
