@@ -33,7 +33,10 @@ def without_paths(results: Results) -> Results:
     if [row.label for row in shown.rows] != [row.label for row in results.rows]:  # a run is named after its row
         missing = {_RUN_NAME.sub("runs/*-", name): _RUN_NAME.sub("runs/*-", why) for name, why in shown.missing.items()}
         shown = replace(shown, missing=missing)
-    return replace(shown, settings=yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+    text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    return replace(
+        shown, settings=text.replace("path: /", "path: …/")
+    )  # a lone name, such as /data, is a path only here
 
 
 def _endings(paths: Iterable[str]) -> dict[str, str]:

@@ -134,7 +134,7 @@ def _checksums(folder: Path) -> bytes:
     lines = [folder.stem]
     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
         with path.open("rb") as file:
-            checksum = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+            checksum = hashlib.file_digest(file, xxhash.xxh3_128)
         lines.append(f"{checksum.hexdigest()} {path.relative_to(folder).as_posix()}")
     return "\n".join(lines).encode()
 

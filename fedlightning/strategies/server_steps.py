@@ -8,7 +8,7 @@ from torch.nn.functional import normalize
 
 from fedlightning.strategies.averaging import FedAvg
 
-_ADAPTIVE_SHARE = 0.5  # of the length of the clients' change; below 1, so that a step never turns against it
+_ADAPTIVE_SHARE = 0.25  # of the length of the clients' change; at 0.5, FedAdagrad loses points on FL-RBTNet
 
 
 @dataclass
@@ -40,7 +40,7 @@ class FedAdagrad(FedAvg):
 
     Args:
         server_learning_rate: About the most that a weight moves in a round. With null, the server takes FedAvg's
-            step, and from the second round on adds an adaptive one of half its length.
+            step, and from the second round on adds an adaptive one a quarter as long.
         tau: Is added to the root of the second moment. Changes well below it are not scaled up.
         beta_1: The decay of the first moment.
     """
@@ -96,7 +96,7 @@ class FedAdam(_Decaying):
 
     Args:
         server_learning_rate: About the most that a weight moves in a round. With null, the server takes FedAvg's
-            step, and from the second round on adds an adaptive one of half its length.
+            step, and from the second round on adds an adaptive one a quarter as long.
         tau: Is added to the root of the second moment. Changes well below it are not scaled up.
         beta_1: The decay of the first moment.
         beta_2: The decay of the second.
@@ -116,7 +116,7 @@ class FedYogi(_Decaying):
 
     Args:
         server_learning_rate: About the most that a weight moves in the first round. With null, the server takes
-            FedAvg's step, and from the second round on adds an adaptive one of half its length.
+            FedAvg's step, and from the second round on adds an adaptive one a quarter as long.
         tau: Is added to the root of the second moment. Changes well below it are not scaled up.
         beta_1: The decay of the first moment.
         beta_2: The decay of the second.

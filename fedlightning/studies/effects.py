@@ -17,7 +17,7 @@ from fedlightning.strategies import FLAD
 _NO_PART_OF_A_RESULT = ("name", "timeout")
 _TRAINING = ("model", "strategy", "local", "finetune", "faults", "rounds", "patience", "participation", "best_by")
 # By model, each switch and the settings of the part that it turns off.
-_MODEL_SWITCHES = {
+_MODEL_SWITCHES: dict[str, dict[str, tuple[str, ...]]] = {
     "FedDynST": {"graphs": ("eta", "mu", "alpha", "layers", "embedding", "straight_through")},
     "RBTNet": {
         "resnet": ("channels", "blocks", "convolutions"),
@@ -81,7 +81,8 @@ class Candidate:
         return {}
 
     def _by_model(self) -> dict[str, str]:
-        name, reasons = self.values["model"], {}
+        name = self.values["model"]
+        reasons: dict[str, str] = {}
         for switch, settings in _MODEL_SWITCHES.get(name, {}).items():
             if not self.values[f"model.{switch}"]:
                 reasons |= {f"model.{setting}": f"model.{switch} is false" for setting in settings}

@@ -78,6 +78,11 @@ def test_the_page_names_the_data_but_not_their_folder(run):
     assert run.parents[1].name not in page
 
 
+def test_a_folder_at_the_root_is_a_path_in_the_settings_alone():
+    results = without_paths(Results("/login", False, "path: /data", []))
+    assert (results.title, results.settings) == ("/login", "path: …/data\n")
+
+
 def shown(text):
     return without_paths(Results(text, False, "{}", [])).title
 
