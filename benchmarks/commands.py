@@ -40,8 +40,9 @@ PYTHON = "import fedlightning, sys; fedlightning.fit(sys.argv[2], sys.argv[3:-2]
 
 def write_inputs(rows: int, packets: int, folder: Path) -> None:
     rng = np.random.default_rng()
-    cells = {f"c{n}": rng.normal(size=rows).round(3) for n in range(19)} | {"kind": rng.choice(["tcp", "udp"], rows)}
-    pd.DataFrame(cells | {"y": np.where(cells["c0"] > 1, "b", "a")}).to_csv(folder / "rows.csv", index=False)
+    attack = rng.random(rows) < 0.5  # easy to tell, as export refuses a model that has learned nothing
+    cells = {f"c{n}": rng.normal(3 * attack).round(3) for n in range(19)} | {"kind": rng.choice(["tcp", "udp"], rows)}
+    pd.DataFrame(cells | {"y": np.where(attack, "b", "a")}).to_csv(folder / "rows.csv", index=False)
     write_capture(folder / "a.pcap", polling, packets)
     (folder / "sites.yaml").write_text("clients: {site: [{files: a.pcap, label: benign}]}")
 
