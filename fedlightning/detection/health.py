@@ -67,14 +67,16 @@ class Health:
     def _judge(self, packets: np.ndarray) -> Iterator[Alert]:
         """Blindness starts when nearly all recent packets are unreadable, and ends when none is."""
         skip = np.ascontiguousarray(packets["skip"])
-        unreadable = _IS_UNREADABLE[skip] if skip.any() else skip.astype(bool)
-        places = np.flatnonzero(unreadable | (skip == Skip.NONE))
+        if skip.any() or self._recent.any():
+            places = np.flatnonzero(_IS_UNREADABLE[skip] | (skip == Skip.NONE))
+        else:  # all is well, as in most batches
+            places = np.arange(min(len(skip), RECENT_PACKETS))
         if len(places):
             self._heard = monotonic()
             if self._silent:
                 self._silent, self._clock_ns = False, 0
                 yield self._event("resumed", "Packets arrive again.")
-        earlier, flags = len(self._recent), np.concatenate([self._recent, unreadable[places]])
+        earlier, flags = len(self._recent), np.concatenate([self._recent, _IS_UNREADABLE[skip[places]]])
         self._recent = flags[-RECENT_PACKETS:]
         if self._blind or flags.any():
             totals = np.concatenate([np.zeros(RECENT_PACKETS, int), np.cumsum(flags)])

@@ -133,9 +133,11 @@ class Incidents:
         starting = _by_victim(requests.compress(requests["role"] == REQUEST), 1)
         sources = [(key, windows["src"]) for key, windows in starting]
         sources += [(key, incident.flood.sources) for key, incident in (*self._closed.items(), *self.open.items())]
-        backscatter, senders = np.zeros(len(flagged), bool), np.where(answer, flagged["src"], 0)
+        victims = np.array([victim for victim, _ in sources], np.uint64)
+        answers = np.flatnonzero(answer & np.isin(flagged["src"], victims))
+        backscatter, senders = np.zeros(len(flagged), bool), flagged["src"][answers]
         for victim, hosts in sources:
-            if len(chosen := np.flatnonzero(senders == victim)):
+            if len(chosen := answers[senders == victim]):
                 backscatter[chosen] |= solicited[chosen] | np.isin(flagged["dst"][chosen], hosts)
         unanswered = backscatter & (flagged["replies"] == 0)
         turn_round(flagged, backscatter | solicited)

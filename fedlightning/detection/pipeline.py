@@ -103,7 +103,10 @@ class Pipeline:
         for packets in in_background(self._read(capture, reader)):
             scored = None
             if packets is not None and (packets["skip"] == Skip.NONE).any():
-                scored = scorer.add(packets, codes[first_match(capture.rules, packets)])
+                if capture.rules:
+                    scored = scorer.add(packets, codes[first_match(capture.rules, packets)])
+                else:
+                    scored = scorer.add(packets, np.full(len(packets), codes[0]))
                 heard = monotonic()
             elif live and (clock_ns := scorer.table.clock_ns):
                 now_ns = clock_ns + int((monotonic() - heard) * SECOND_NS)

@@ -87,8 +87,10 @@ class WindowScorer:
         """A flood's windows are mostly identical, and are scored once."""
         x, held = window_features(windows, self.window.packets), windows.rows["held"]
         real = np.ascontiguousarray(x[:, : held.max()]).reshape(len(x), -1)
-        seen: dict[bytes, int] = {}
-        same = [seen.setdefault(key, row) for row, key in enumerate(real.view(f"V{real[0].nbytes}").ravel().tolist())]
+        differs = np.append(True, (real[1:] != real[:-1]).any(1))  # from the window before; the rest need no hashing
+        changes, seen = np.flatnonzero(differs), dict[bytes, int]()
+        keys = real[changes].view(f"V{real[0].nbytes}").ravel().tolist()
+        same = np.fromiter(map(seen.setdefault, keys, changes.tolist()), np.int64)[np.cumsum(differs) - 1]
         distinct, scores = np.fromiter(seen.values(), np.int64), np.empty(len(x))
         encoded = self.scaler.scale(x[distinct], held[distinct], self.window.features)
         scores[distinct] = self.detector.scores(self.detector.logits(encoded))
