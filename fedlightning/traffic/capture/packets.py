@@ -82,7 +82,7 @@ PACKET = np.dtype(
         ("udp_length", np.uint16),
         ("modbus_length", np.uint16),
         ("modbus_transaction", np.uint16),
-        ("modbus_protocol", np.uint16),
+        ("modbus_protocol", np.uint8),  # two bytes on the wire, but 0 in every valid message
         ("modbus_unit", np.uint8),
         ("modbus_function", np.uint8),
         ("ip_version", np.uint8),

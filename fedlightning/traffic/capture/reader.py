@@ -112,8 +112,7 @@ class CaptureReader:
         before, last_fault = self.tally.link_types.total(), None
         for found in read_frames(unpack(self._watched_chunks(stream))):
             if isinstance(found, Frames):
-                link_types = found.records["link_type"]
-                self.tally.link_types.update(count_values(link_types[link_types != NO_PACKET]))
+                self.tally.link_types.update(_count_link_types(found.records))
                 yield from self._complete(decode(found.data, found.records, self._is_modbus), self._was_idle)
                 last_fault = None
             elif last_fault is None or (last_fault == CUT_OFF and found != CUT_OFF):  # one report for one place
@@ -176,6 +175,13 @@ def _refusal(name: str, problem: NotACapture) -> UserError:
         f"{name} {problem}. Give a pcap or pcapng file, plain or packed with gzip, bzip2, xz, zstd or lz4; "
         "Wireshark's `editcap -F pcapng` converts other capture formats."
     )
+
+
+def _count_link_types(frames: np.ndarray) -> dict[int, int]:
+    link_types = np.ascontiguousarray(frames["link_type"])
+    if link_types.min() == link_types.max() != NO_PACKET:  # the usual case, and much quicker than counting
+        return {int(link_types[0]): len(link_types)}
+    return count_values(link_types[link_types != NO_PACKET])
 
 
 def count_values(values: np.ndarray) -> dict[int, int]:
