@@ -35,7 +35,7 @@ _HEADER_BYTES = {TCP: 20, UDP: 8, ICMP: 8, _OTHER: 0}
 
 @dataclass(frozen=True)
 class Activity:
-    """Flows from some sources to one host. Each sends `requests`, which the share `answered` of the flows get answered.
+    """Flows from some sources to one host. Each sends `requests`; the share `answered` of them get replies.
 
     Attributes:
         seconds: the flows start within this time.
@@ -120,10 +120,13 @@ class Draws:
             flows = either(spread(45 * self.scale, 400 * self.scale), spread(45 * self.scale, 12_000 * self.scale))
             seconds, vectors = self._within(flows, 4), []
             for share in self.rng.dirichlet([1] * either(1, 1, 2, 3)):
-                own, protocol = max(1, round(share * flows)), self._protocol()
+                count, protocol = max(1, round(share * flows)), self._protocol()
                 answered = either(0, 0, self.rng.uniform(0, 0.5 if protocol == UDP and flows < 600 else 1))
-                requests, sources = either(1, 1, spread(1, max(1, 4000 / flows))), either(own, spread(own / 3, own))
-                vectors.append(self._datagrams(protocol, own, sources, requests, answered, seconds))
+                requests, sources = (
+                    either(1, 1, spread(1, max(1, 4000 / flows))),
+                    either(count, spread(count / 3, count)),
+                )
+                vectors.append(self._datagrams(protocol, count, sources, requests, answered, seconds))
             return vectors
         if kind == 3:  # a few sources, with a new port for each packet
             protocol, least = either((TCP, 70), (TCP, 70), (UDP, 120))

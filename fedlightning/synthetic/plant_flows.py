@@ -123,13 +123,13 @@ class Flows:
         self.send(side, flags=SYN | ACK if side == SERVER else SYN, where=where)
 
     def _fill_tcp(self, p: np.ndarray, side: int, flags: int, rows: np.ndarray) -> None:
-        own, syn_window, scaled_window = self._stack[side][rows, 2:].T
-        agreed = np.minimum(own, self._stack[1 - side][rows, 2])
+        offered, syn_window, scaled_window = self._stack[side][rows, 2:].T
+        agreed = np.minimum(offered, self._stack[1 - side][rows, 2])
         p["sequence"] = self._sequence[side, rows]
         p["acknowledgement"] = self._sequence[1 - side, rows] if flags & ACK else 0
         self._sequence[side, rows] += np.array([len(body) for body in p["body"]], int) + bool(flags & (SYN | FIN))
         if flags & SYN:
-            table, levels = _SYN_OPTIONS, own if side == CLIENT else np.maximum(agreed, SEGMENT_SIZE)
+            table, levels = _SYN_OPTIONS, offered if side == CLIENT else np.maximum(agreed, SEGMENT_SIZE)
             p["window"] = syn_window
         else:
             table, levels = _LATER_OPTIONS, agreed

@@ -1,6 +1,6 @@
 """Packets are sent at known true times and stamped by faulty clocks. The timeline must give the true times back."""
 
-import time
+import os
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedlightning.traffic.capture.packets import timestamps_ns
-from fedlightning.traffic.capture.reader import IDLE_SECONDS, CaptureReader
+from fedlightning.traffic.capture.reader import CaptureReader
 from fedlightning.traffic.capture.timeline import LOOK_AHEAD_PACKETS
 from tests.traffic import wire
 from tests.traffic.wire import MILLISECOND, SECOND, T0
@@ -92,16 +92,10 @@ def test_only_steps_back_of_over_a_second_are_counted():
     assert str(reader.tally).endswith("steps back of the clock: 2")
 
 
-def test_a_packet_after_a_real_pause_on_a_pipe_is_not_held_back():
-    data = capture([T0, T0 + 60 * SECOND])
-
-    class Pipe:
-        chunks = iter([data[:-1], data[-1:]])
-
-        def read(self, size):
-            chunk = next(self.chunks)  # a third read fails the test
-            time.sleep(IDLE_SECONDS if len(chunk) == 1 else 0)
-            return chunk
-
-    batches = CaptureReader().read(Pipe(), "pipe")
-    assert [len(next(batches)), len(next(batches))] == [1, 1]
+def test_a_packet_after_a_jump_is_not_held_back_once_a_pipe_is_idle():
+    reading, writing = os.pipe()
+    os.write(writing, capture([T0, T0 + 60 * SECOND]))
+    os.set_blocking(reading, False)  # so that a wait for more bytes fails the test
+    with os.fdopen(reading, "rb", buffering=0) as pipe, os.fdopen(writing, "wb"):
+        batches = CaptureReader().read(pipe, "pipe")
+        assert [len(next(batches)), len(next(batches))] == [1, 1]

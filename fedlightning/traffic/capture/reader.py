@@ -1,12 +1,12 @@
 """One capture, from files or any binary stream → batches of `PACKET` records, with every packet accounted for."""
 
 import re
+import select
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from time import monotonic
 from typing import IO
 
 import numpy as np
@@ -23,7 +23,7 @@ from fedlightning.traffic.capture.timeline import Timeline
 from fedlightning.traffic.capture.tracking import Tracker
 from fedlightning.traffic.capture.transport import MODBUS_PORTS, port_mask
 
-IDLE_SECONDS = 0.5  # a stream that keeps the reader waiting this long is live, and its gaps are real
+IDLE_SECONDS = 0.5  # how long a pipe's last packets wait for more, which would show whether their time is right
 FAULTS_SHOWN = 5
 
 
@@ -81,7 +81,6 @@ class CaptureReader:
         """With `timeline` false, a packet's time is its timestamp, whatever the capture's clocks do."""
         self._is_modbus = port_mask(modbus_ports, "modbus_ports")
         self._timeline = Timeline() if timeline else None
-        self._was_idle = False
         self.tally = Tally()
         self.damage: list[str] = []
         self._tracker = Tracker()
@@ -110,23 +109,18 @@ class CaptureReader:
 
     def _read(self, stream: IO[bytes], name: str) -> Iterator[np.ndarray]:
         before, last_fault = self.tally.link_types.total(), None
-        for found in read_frames(unpack(self._watched_chunks(stream))):
+        for found in read_frames(unpack(read_chunks(stream))):
             if isinstance(found, Frames):
                 self.tally.link_types.update(_count_link_types(found.records))
-                yield from self._complete(decode(found.data, found.records, self._is_modbus), self._was_idle)
+                yield from self._complete(decode(found.data, found.records, self._is_modbus), flush=False)
+                if self._timeline and self._timeline.is_waiting and _falls_idle(stream):
+                    yield from self._complete(np.empty(0, PACKET), flush=True)
                 last_fault = None
             elif last_fault is None or (last_fault == CUT_OFF and found != CUT_OFF):  # one report for one place
                 last_fault, whole = found, self.tally.link_types.total() - before
                 kept = "those are kept" if found == CUT_OFF else "what can be read before and after is kept"
                 yield from self._report(f"{name} {found.text} after {whole:,} whole packets; {kept}.", found != CUT_OFF)
         yield from self._complete(np.empty(0, PACKET), flush=True)
-
-    def _watched_chunks(self, stream: IO[bytes]) -> Iterator[bytes]:
-        asked = monotonic()
-        for chunk in read_chunks(stream):
-            self._was_idle = monotonic() - asked >= IDLE_SECONDS
-            yield chunk
-            asked = monotonic()
 
     def _complete(self, packets: np.ndarray, flush: bool) -> Iterator[np.ndarray]:
         if self._timeline:
@@ -168,6 +162,14 @@ class CaptureReader:
         if self.one_way:
             lines.append(f"{name} is one-way: no flow has a reply, which a model may take for the sign of an attack.")
         return lines
+
+
+def _falls_idle(stream: IO[bytes]) -> bool:
+    """Whether this is a pipe on which nothing arrives for `IDLE_SECONDS`."""
+    try:
+        return not stream.seekable() and not select.select([stream], [], [], IDLE_SECONDS)[0]
+    except (AttributeError, OSError, ValueError):  # a stream in memory, or a pipe on Windows
+        return False
 
 
 def _refusal(name: str, problem: NotACapture) -> UserError:

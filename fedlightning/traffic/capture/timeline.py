@@ -54,6 +54,10 @@ class Timeline:
         return packets[:placed]
 
     @property
+    def is_waiting(self) -> bool:
+        return len(self._waiting) > 0
+
+    @property
     def steps_back(self) -> int:
         """How often a timestamp was more than `LATE_NS` older than the newest."""
         return int(self._state["steps_back"][0])

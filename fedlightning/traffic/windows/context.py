@@ -1,4 +1,4 @@
-"""What else happens in a window's slot. In its own flow, one spoofed SYN looks like one honest SYN."""
+"""Counts of the other traffic in a window's slot. Without them, a spoofed SYN looks like an honest one."""
 
 import numpy as np
 
