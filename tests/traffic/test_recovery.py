@@ -65,6 +65,14 @@ def test_a_wrong_length_does_not_swallow_the_rest(write, length_at, length):
     assert len(reader.damage) == 1
 
 
+@pytest.mark.parametrize("write", WRITERS)
+def test_four_lost_bytes_do_not_shift_every_later_record(write):
+    cut, data = len(write(RECORDS[:10])), write(RECORDS)
+    packets, reader = wire.read(data[: cut - 8] + data[cut - 4 :])
+    assert ports(packets)[-19:] == PORTS[11:]
+    assert len(reader.damage) == 1
+
+
 @pytest.mark.parametrize("pack", PACKERS)
 def test_after_damaged_compression_the_next_member_is_read(pack):
     damaged = bytearray(pack(wire.pcap(RECORDS[10:20])))

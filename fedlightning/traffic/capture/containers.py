@@ -104,11 +104,11 @@ class _Scanner:
                     yield DAMAGED
 
     def _holds_more(self, data: np.ndarray) -> bool:
-        """Whether the unfinished last record has others inside it, so that its length must be wrong."""
+        """Whether the unfinished last record is no true one, as it has others inside it or follows a restart."""
         assert self._file is not None
-        return self._file.find_record(data, self._at + 1, True)[1] or bool(
-            FILE_HEADER.search(self._buffer, self._at + 1)
-        )
+        if self._at == len(data):
+            return False
+        return self._file.find_record(data, self._at + 1, True)[1] or bool(self._restart_before(len(data)))
 
     def _restart_before(self, reach: int) -> re.Match[bytes] | None:
         """The header of a further file, if that is what makes the present record impossible."""

@@ -20,6 +20,7 @@ SIGNATURES = [re.escape(struct.pack(order + "IHH", magic, 2, 4)) for magic in KI
 NOT_SECONDS = (*(int.from_bytes(magic) for magic in MAGICS), 0x0A0D0D0A)
 
 MAX_FRAME_BYTES, MAX_USUAL_FRAME_BYTES = 1 << 20, 1 << 16
+MIN_FRAME_BYTES, JUMBO_FRAME_BYTES = 14, 9216
 EXCESS_BYTES = 64  # some writers leave a pseudo-header out of the length on the wire
 DAY_SECONDS, FIRST_LIKELY_SECOND, NO_SECONDS = 86_400, 10**8, -1
 
@@ -59,26 +60,29 @@ def _scan(
     count = 0
     while at + record_bytes <= len(data):
         captured, wire = read(data, at, CAPTURED, big_endian), read(data, at, WIRE, big_endian)
-        seconds, fraction_ns = read(data, at, SECONDS, big_endian), read(data, at, TICKS, big_endian) * tick_ns
-        far = abs(seconds - last_seconds) > DAY_SECONDS
-        if far or not _is_regular(captured, wire, fraction_ns):
+        seconds, ticks = read(data, at, SECONDS, big_endian), read(data, at, TICKS, big_endian)
+        far, regular = abs(seconds - last_seconds) > DAY_SECONDS, _is_regular(captured, wire, ticks, tick_ns)
+        if far or not regular:
             too_long = captured > (min(wire + EXCESS_BYTES, MAX_FRAME_BYTES) if wire else MAX_USUAL_FRAME_BYTES)
-            odd_in_two_ways = far and last_seconds != NO_SECONDS and not _is_regular(captured, wire, fraction_ns)
+            odd_in_two_ways = far and last_seconds != NO_SECONDS and not regular
             if too_long or odd_in_two_ways or seconds | captured | wire == 0 or seconds in NOT_SECONDS:
                 return count, at, AT_DAMAGE, last_seconds
         if at + record_bytes + captured > len(data):
             break
         frame, last_seconds = frames[count], seconds
         frame["start"], frame["captured_bytes"], frame["wire_bytes"] = at + record_bytes, captured, wire
-        frame["time_ns"] = seconds * SECOND_NS + fraction_ns
+        frame["time_ns"] = seconds * SECOND_NS + ticks * tick_ns
         count += 1
         at += record_bytes + captured
     return count, at, NEEDS_BYTES, last_seconds
 
 
 @inner
-def _is_regular(captured: int, wire: int, fraction_ns: int) -> bool:
-    return 0 < captured <= wire <= MAX_FRAME_BYTES and fraction_ns < SECOND_NS
+def _is_regular(captured: int, wire: int, ticks: int, tick_ns: int) -> bool:
+    # Read four bytes late, every record passes for a truncated one, with its captured length as its ticks.
+    if captured != wire and (MIN_FRAME_BYTES <= ticks <= captured or captured > JUMBO_FRAME_BYTES):
+        return False
+    return 0 < captured <= wire <= MAX_FRAME_BYTES and ticks * tick_ns < SECOND_NS
 
 
 @kernel
@@ -104,5 +108,5 @@ def _find_record(
 
 @inner
 def _is_regular_at(data: np.ndarray, at: int, big_endian: bool, tick_ns: int) -> bool:
-    fraction_ns = read(data, at, TICKS, big_endian) * tick_ns
-    return _is_regular(read(data, at, CAPTURED, big_endian), read(data, at, WIRE, big_endian), fraction_ns)
+    captured, wire = read(data, at, CAPTURED, big_endian), read(data, at, WIRE, big_endian)
+    return _is_regular(captured, wire, read(data, at, TICKS, big_endian), tick_ns)
