@@ -22,7 +22,8 @@ from fedlightning.synthetic.plant import plant_folder
 from fedlightning.traffic.capture.reader import CaptureReader
 from fedlightning.traffic.windows.features import window_features
 from fedlightning.traffic.windows.flows import FlowTable
-from tests.traffic import test_containers, wire
+from tests.traffic import wire
+from tests.traffic.capture import test_containers
 
 MOST_BYTES, MOST_SECONDS = 2**28, 120  # for one case; the first also compiles
 TUNNELS = [

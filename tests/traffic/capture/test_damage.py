@@ -9,7 +9,8 @@ from contextlib import suppress
 import pytest
 
 from fedlightning.errors import UserError
-from tests.traffic import test_containers, wire
+from tests.traffic import wire
+from tests.traffic.capture import test_containers
 from tests.traffic.fuzz import damaged, read_to_windows
 
 FRAMES = [

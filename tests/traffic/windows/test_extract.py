@@ -13,7 +13,8 @@ from fedlightning.traffic.capture.inspection import inspect
 from fedlightning.traffic.windows import extract as module
 from fedlightning.traffic.windows.extract import Caps, Capture, WindowSettings, extract, missed_rules
 from fedlightning.traffic.windows.rules import Rule
-from tests.traffic import reference, wire
+from tests.traffic import wire
+from tests.traffic.windows import reference
 from tests.traffic.wire import MILLISECOND, SECOND, T0
 
 UNCAPPED = Caps(None, None, None)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from fedlightning.errors import UserError
 from fedlightning.traffic.capture.reader import CaptureReader
 from tests.traffic import wire
-from tests.traffic.test_containers import PACKERS, RECORDS
+from tests.traffic.capture.test_containers import PACKERS, RECORDS
 
 PORTS = list(range(1000, 1030))
 WRITERS = [

@@ -10,7 +10,8 @@ from fedlightning.traffic.capture.compiled import mix
 from fedlightning.traffic.capture.reader import CaptureReader
 from fedlightning.traffic.windows.flows import IGNORED, FlowTable
 from fedlightning.traffic.windows.sampling import Sampler
-from tests.traffic import reference, wire
+from tests.traffic import wire
+from tests.traffic.windows import reference
 from tests.traffic.wire import SECOND, T0
 
 CODES = {"ignore": IGNORED, "benign": 0, "odd": 1, "large": 2}

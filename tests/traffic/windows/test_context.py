@@ -1,4 +1,4 @@
-"""A window's context against a count by hand, and the simulated episodes."""
+"""A window's context against a count by hand."""
 
 from collections import defaultdict
 
@@ -6,16 +6,15 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedlightning.dataset import SIMULATED_LABELS
 from fedlightning.models.floodnet import PACKET_FEATURES
-from fedlightning.synthetic.mixing import mixed_windows
 from fedlightning.traffic.windows.context import CONTEXT
 from fedlightning.traffic.windows.extract import Caps, Capture, WindowSettings, extract
 from fedlightning.traffic.windows.features import FEATURES, WITH_CONTEXT
 from fedlightning.traffic.windows.flows import FlowTable
 from fedlightning.traffic.windows.rules import Rule
-from tests.detection.traffic import PLC, polling, spoofed, write
-from tests.traffic import reference, wire
+from tests.detection.traffic import polling, spoofed, write
+from tests.traffic import wire
+from tests.traffic.windows import reference
 from tests.traffic.wire import SECOND
 
 NAMES = [feature.name for feature in WITH_CONTEXT]
@@ -52,15 +51,3 @@ def test_context_comes_before_labels_and_sampling(tmp_path):
     assert (context["kin_flows"], context["flow_packets"], context["flow_answered"]) == (3, 20, 0.5)
     assert context["destination_bytes"] == 300 * 40 + 60 * 52
     assert (len(FEATURES), NAMES[-1]) == (PACKET_FEATURES, "busy")  # as FloodNet expects
-
-
-def test_episodes_repeat_and_keep_the_flows_of_their_background(tmp_path):
-    capture, window = Capture((write(tmp_path / "a.pcap", polling(60)),), "benign"), WindowSettings(context=True)
-    mixed, real = mixed_windows("site", [capture], window, 60, 0), extract(capture, window, Caps(), 0)
-    copy = Capture((write(tmp_path / "b.pcap", polling(60)),), "benign")
-    assert np.array_equal(mixed.x, mixed_windows("site", [copy], window, 60, 0).x)
-    assert mixed.label.names == SIMULATED_LABELS and np.isfinite(mixed.x).all()
-    own = np.isin(mixed.group, real.group)
-    assert own.any() and not mixed.label.codes[own].any()
-    assert mixed.x[own, 0, NAMES.index("destination_flows")].max() > 40, f"no flood met the polls of {PLC}"
-    assert mixed.x[mixed.label.codes == 1, 0, -1].mean() > 0.95
