@@ -14,7 +14,6 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from multiprocessing import get_context
 from pathlib import Path
-from time import perf_counter
 from typing import NamedTuple
 
 from benchmarks.timing import fit_command, metrics_in, time_processes
@@ -39,14 +38,15 @@ def export_work(work: Work, flags: list[str], device: str, path: Path) -> None:
 
     from fedlightning.config.reading import load_config
     from fedlightning.dataset import Split
-    from fedlightning.simulation.job import Job
+    from fedlightning.simulation.run import Simulation
 
     settings, _ = load_config(work.config, work.flags + flags, ["benchmarks"])
-    job = Job.build(settings, settings.deal(settings.data.load(settings.seed)), perf_counter())
-    model, draws = job.federation.model, job.federation.plan.clients
-    tests = [shard.tensors(job.clients.test_split) for shard in job.shards]
+    run = Simulation.build(settings, settings.deal(settings.data.load(settings.seed)))
+    shards = [client.shard for client in run.backend.host.clients]
+    model, draws = run.agreement.model, run.server.plan.clients
+    tests = [shard.tensors(run.clients.test_split) for shard in shards]
     stored = {
-        "samples": {client: job.shards[client].tensors(Split.TRAIN) for client in set().union(*draws)},
+        "samples": {client: shards[client].tensors(Split.TRAIN) for client in set().union(*draws)},
         "test": [torch.cat(parts) for parts in zip(*tests, strict=True)],
         "draws": draws,
         "model": type(model).__name__,

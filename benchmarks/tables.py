@@ -23,7 +23,9 @@ def main() -> None:
         read = time.perf_counter()
         clients = IID(clients=10).assign(dataset, seed=0)
         shards = (dataset[clients.codes == client] for client in range(10))
-        encoder = TableEncoder.fit(shards, TableEncoding(arguments.scaling))
+        encoding = TableEncoding(arguments.scaling)
+        summaries = [TableEncoder.summarise(shard, dataset.features, encoding) for shard in shards]
+        encoder = TableEncoder.merge(summaries, dataset.x.shape[1:], dataset.features, encoding)
         fitted = time.perf_counter()
         rows, width = encoder(dataset).shape
         end = time.perf_counter()

@@ -1,6 +1,6 @@
 """What rank 0 does as a run goes on: progress lines, curves, the use of devices, and checkpoints."""
 
-from fedlightning.federation.records import Callback
+from fedlightning.federation.progress import Callback
 
 from .checkpoints import Checkpoints
 from .devices import DeviceLog

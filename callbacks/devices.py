@@ -2,7 +2,8 @@
 
 import json
 
-from fedlightning.federation.records import Callback, Plan, Progress, RoundReport
+from fedlightning.federation.plan import Plan
+from fedlightning.federation.progress import Callback, Progress, RoundReport
 from fedlightning.runs.folder import RunFolder, write_whole
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from lightning.fabric.loggers import Logger
 
-from fedlightning.federation.records import Callback, Plan, Progress, RoundReport
+from fedlightning.federation.plan import Plan
+from fedlightning.federation.progress import Callback, Progress, RoundReport
 
 Group = tuple[str, Mapping[str, Any], str]  # a tag's start, values by name, and a tag's end
 
@@ -21,7 +22,7 @@ class Tags:
     added: bool
 
     def of(self, group: str, name: str) -> str:
-        partly = "partly-simulated-" * (self.added and group.endswith("validation"))
+        partly = "partly-simulated-" if self.added and group.endswith("validation") else ""
         return f"{'simulated-' if self.simulated else partly}{group}/{name}"
 
 
@@ -41,14 +42,16 @@ class Scalars(Callback, ABC):
     def _groups(self, report: RoundReport) -> Iterator[Group]:
         yield "validation", report.validation.pooled, ""
         yield "loss", report.losses, ""
+        yield "logged", report.logged, ""
         yield "updates", {name: float(len(getattr(report, name))) for name in ("left_out", "dropped", "stragglers")}, ""
         yield "bytes", {"down": float(report.bytes_down), "up": float(report.bytes_up)}, ""
         for rank, use in enumerate(report.devices):
             yield "device_seconds", {"busy": use.busy_seconds, "idle": use.idle_seconds}, f"/rank {rank}"
         for client in self.tags.clients:
-            yield "client_validation", report.validation.clients[client], f"/{client}"
+            yield "client_validation", report.validation.clients.get(client, {}), f"/{client}"
             if client in report.updates:
                 yield "client_loss", report.updates[client].losses, f"/{client}"
+                yield "client_logged", report.updates[client].logged, f"/{client}"
                 yield "client_weight", {name: values[client] for name, values in report.figures.items()}, f"/{client}"
 
     def _write_groups(self, groups: Iterable[Group], round_number: int) -> None:

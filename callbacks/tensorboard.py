@@ -8,7 +8,8 @@ import pandas as pd
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
 
-from fedlightning.federation.records import Plan, Progress
+from fedlightning.federation.plan import Plan
+from fedlightning.federation.progress import Progress
 
 from .pictures import heat_map
 from .scalars import Scalars, Tags
@@ -34,7 +35,8 @@ class TensorBoard(Scalars):
         summary = Summary()
         for tag, value in values.items():
             summary.value.add(tag=tag, simple_value=value)
-        self.writer._get_file_writer().add_summary(summary, round_number)
+        assert self.writer.file_writer
+        self.writer.file_writer.add_summary(summary, round_number)
         self.writer.flush()
 
     def on_fit_end(self, metrics: dict[str, Any]) -> None:

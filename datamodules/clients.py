@@ -1,21 +1,25 @@
 """From a source's samples to the clients' shards."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from fedlightning.dataset import HARMLESS_LABELS, WINDOW_CLASSES, Dataset, Names, Split
+from fedlightning.dataset import Dataset, Names, Split
 from fedlightning.errors import require
+from fedlightning.seeds import Purpose, generator, key_of_name
+from fedlightning.tables.names import natural_order
 
 from .controls import Control
 from .partitioners import Partitioner
-from .shard import ClientShard, Encoder, Pool, in_parts
+from .shard import ClientShard, classes_of, targets
 from .splits import SplitSettings, draw_split, sample_hashes, split_additions, thin_training
 
+Draws = Literal["by_name", "by_position"]
 _SPLITS = (Split.TRAIN, Split.VALIDATION, Split.TEST, Split.GLOBAL_TEST)
 _NO_CONTROL = Control()
 MAX_CLIENTS = 100_000
@@ -29,6 +33,7 @@ class Clients:
     hashes: np.ndarray
     digest: str  # of the samples as the source gave them
     added: int = 0  # simulated samples, at the dataset's end
+    draws: Draws = "by_name"
 
     @classmethod
     def deal(
@@ -39,25 +44,27 @@ class Clients:
         seed: int,
         control: Control = _NO_CONTROL,
         added: Dataset | None = None,
+        draws: Draws = "by_name",
     ) -> "Clients":
         """Split, then partition: the test samples are the same whichever way the clients are cut."""
         require(len(dataset) > 0, "The data hold no samples. Check data.path.")
-        split, hashes = draw_split(dataset, settings, seed), sample_hashes(dataset)
-        client = _assign(dataset, partitioner, seed)
+        client = _assign(dataset, partitioner, seed, draws)
         require(
             len(client.names) <= MAX_CLIENTS, f"A run takes {MAX_CLIENTS:,} clients at most, not {len(client.names):,}."
         )
+        splitter, hashes = _Splitter(dataset, settings, seed, draws), sample_hashes(dataset)
+        split, digest = splitter.split(), digest_of(dataset, hashes)
+        notes = splitter.withdraw_shared_flows(split)
         control.hold_out(dataset, client, split)
-        notes = thin_training(dataset, split, hashes, settings, seed)
-        digest = digest_of(dataset, hashes)
+        notes += splitter.thin(split, hashes)
         if added:
             require(not partitioner, "Simulated episodes belong to the sites. Set partition to null, or them to 0.")
-            own = split_additions(added, dataset, split, settings.validation, seed)
+            sides = splitter.split_additions(added, split)
             if control.unseen_client in added.client.names:
-                own[added.client.codes == added.client.names.index(control.unseen_client)] = Split.UNDECIDED
-            added = replace(added, split=own)[np.flatnonzero(own != Split.UNDECIDED)]
+                sides[added.client.codes == added.client.names.index(control.unseen_client)] = Split.UNDECIDED
+            added = replace(added, split=sides)[np.flatnonzero(sides != Split.UNDECIDED)]
             notes.append(f"{len(added):,} simulated windows are added to training and validation. None is tested.")
-            dataset = Dataset.concatenate([replace(dataset, split=split), added])
+            dataset = Dataset.concatenate([replace(dataset, split=split, client=client), added])
             split, client, hashes = dataset.split, dataset.client, np.concatenate([hashes, sample_hashes(added)])
         client = control.regroup(client, split)
         require(bool((split == Split.TRAIN).any()), "The data hold no training samples. Check data.path.")
@@ -65,7 +72,7 @@ class Clients:
         if len(idle) and control == _NO_CONTROL:
             notes.append(f"{len(idle):,} client(s) have no training samples, such as {client.names[idle[0]]!r}.")
         dealt = replace(dataset, split=split, client=client, warnings=(*dataset.warnings, *notes))
-        return cls(dealt, hashes, digest, len(added or ()))
+        return cls(dealt, hashes, digest, len(added or ()), draws)
 
     @classmethod
     def for_testing(cls, dataset: Dataset) -> "Clients":
@@ -74,22 +81,31 @@ class Clients:
 
     @property
     def classes(self) -> tuple[str, ...]:
-        return WINDOW_CLASSES if self.dataset.windows else self.dataset.label.names
+        return classes_of(self.dataset)
+
+    @property
+    def targets(self) -> np.ndarray:
+        """Each sample's index among the classes."""
+        return targets(self.dataset.label, self.classes, self.dataset.windows)
 
     @property
     def test_split(self) -> Split:
         """Where no global test set is set aside, the clients' test samples together are it."""
         return Split.GLOBAL_TEST if (self.dataset.split == Split.GLOBAL_TEST).any() else Split.TEST
 
-    def training_sets(self) -> Iterator[Dataset]:
-        """Each client's training samples as read, a large client's in parts, for the summaries that it discloses."""
-        return (self.dataset[part] for rows in self._rows for part in in_parts(rows[Split.TRAIN]))
-
-    def shards(self, encoder: Encoder, classes: Sequence[str], batch_size: int) -> list[ClientShard]:
-        copied = pd.Series(self.hashes).isin(self.hashes[self.dataset.split == Split.TRAIN]).to_numpy()
-        pool = Pool(self.dataset, encoder, self.targets(classes), copied)
+    def shards(self, batch_size: int) -> list[ClientShard]:
         names = self.dataset.client.names
-        return [ClientShard(name, pool, rows, batch_size) for name, rows in zip(names, self._rows, strict=True)]
+        keys = map(key_of_name, names) if self.draws == "by_name" else range(len(names))
+        parts = zip(names, keys, self._rows, strict=True)
+        return [ClientShard(name, key, self.dataset, rows, batch_size) for name, key, rows in parts]
+
+    def rows_of(self, split: Split) -> np.ndarray:
+        """The samples of a split, one client's after another's."""
+        return np.concatenate([rows[split] for rows in self._rows])
+
+    def copied_in_training(self, rows: np.ndarray) -> np.ndarray:
+        """For each of these samples, whether some client trains on an identical one."""
+        return pd.Series(self.hashes[rows]).isin(self.hashes[self.dataset.split == Split.TRAIN]).to_numpy()
 
     def label_counts(self, split: Split | None = None) -> pd.DataFrame:
         """The samples of one split, or all in use: clients × labels."""
@@ -110,30 +126,86 @@ class Clients:
         found = pd.DataFrame({"client": data.client.codes, "split": data.split}).groupby(["client", "split"]).indices
         return [{s: np.asarray(found.get((c, s), none)) for s in _SPLITS} for c in range(len(data.client.names))]
 
-    def targets(self, classes: Sequence[str]) -> np.ndarray:
-        """Each sample's index among a model's classes."""
-        label = self.dataset.label
-        if self.dataset.windows:
-            return np.array([name not in HARMLESS_LABELS for name in label.names], np.int64)[label.codes]
-        index = {name.casefold(): position for position, name in enumerate(classes)}
-        unknown = [label.names[code] for code in np.unique(label.codes) if label.names[code].casefold() not in index]
-        require(
-            not unknown,
-            f"The model does not know the classes {', '.join(unknown)}; it knows {', '.join(classes)}. "
-            "Leave them out with --data.drop_classes.",
-        )
-        return np.array([index.get(name.casefold(), -1) for name in label.names])[label.codes]
+
+@dataclass(frozen=True)
+class _Splitter:
+    """Each of the source's clients splits its own samples, by its own random numbers. `by_position`, all do as one."""
+
+    dataset: Dataset
+    settings: SplitSettings
+    seed: int
+    draws: Draws
+
+    def split(self) -> np.ndarray:
+        data, split = self.dataset, np.array(self.dataset.split)
+        has_global_test, groups = bool((split == Split.GLOBAL_TEST).any()), np.asarray(data.group)
+        if self.draws == "by_name":  # the labels' codes depend on the other clients, but their order by name does not
+            strata = np.argsort(np.argsort(data.label.names))[data.label.codes]
+        else:
+            strata = data.client.codes.astype(np.int64) * len(data.label.names) + data.label.codes
+        for key, rows in self._each(data.client, split == Split.UNDECIDED):
+            rng = generator(self.seed, Purpose.SPLIT, client=key)
+            split[rows] = draw_split(strata[rows], groups[rows], self.settings, has_global_test, rng)
+        return split
+
+    def withdraw_shared_flows(self, split: np.ndarray) -> list[str]:
+        """Test samples of a flow that trains at another client leave `split`, in place."""
+        groups, drawn = self.dataset.group, (self.dataset.split == Split.UNDECIDED) & (split >= Split.TEST)
+        shared = drawn & pd.Series(groups).isin(groups[split == Split.TRAIN]).to_numpy()
+        split[shared & (self.draws == "by_name")] = Split.UNDECIDED
+        note = f"{shared.sum():,} test samples are left out, as another client trains on the same flow."
+        return [note] if shared.any() and self.draws == "by_name" else []
+
+    def thin(self, split: np.ndarray, hashes: np.ndarray) -> list[str]:
+        """The training samples that the settings leave out leave `split`, in place. Says how many, and why."""
+        settings, duplicates, surplus = self.settings, 0, 0
+        if not settings.drop_duplicates and settings.max_per_class is None:
+            return []
+        for key, rows in self._each(self.dataset.client, split == Split.TRAIN):
+            rng = generator(self.seed, Purpose.TRAINING_SAMPLE, client=key)
+            repeated, beyond = thin_training(self.dataset.label.codes[rows], hashes[rows], settings, rng)
+            split[rows[repeated]] = split[rows[beyond]] = Split.UNDECIDED
+            duplicates, surplus = duplicates + len(repeated), surplus + len(beyond)
+        notes = []
+        if settings.drop_duplicates:
+            notes.append(f"{duplicates:,} duplicate training samples are left out (split.drop_duplicates).")
+        if settings.max_per_class is not None:
+            notes.append(f"{surplus:,} training samples of common classes are left out (split.max_per_class).")
+        return notes
+
+    def split_additions(self, added: Dataset, split: np.ndarray) -> np.ndarray:
+        real, sides = dict(self._each(self.dataset.client, np.ones(len(split), bool))), np.array(added.split)
+        for key, rows in self._each(added.client, np.ones(len(added), bool)):
+            rng, theirs = generator(self.seed, Purpose.ADDITIONS, client=key), real.get(key, rows[:0])
+            groups, share = self.dataset.group[theirs], self.settings.validation
+            sides[rows] = split_additions(added.group[rows], groups, split[theirs], share, rng)
+        return sides
+
+    def _each(self, client: Names, chosen: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Each client's key, and its rows among the chosen."""
+        rows = np.flatnonzero(chosen)
+        if self.draws == "by_position":
+            return iter([(0, rows)] if len(rows) else [])
+        places = pd.Series(rows).groupby(client.codes[rows]).indices
+        return ((key_of_name(client.names[code]), rows[found]) for code, found in places.items())  # type: ignore[call-overload]
 
 
-def _assign(dataset: Dataset, partitioner: Partitioner | None, seed: int) -> Names:
+def _assign(dataset: Dataset, partitioner: Partitioner | None, seed: int, draws: Draws) -> Names:
     """Each sample's client. A global test set that the source brings along belongs to none, and is listed apart."""
     apart = dataset.split == Split.GLOBAL_TEST
     if not apart.any():
-        return partitioner.assign(dataset, seed) if partitioner else dataset.client
-    client = _assign(dataset[~apart], partitioner, seed)
+        client = partitioner.assign(dataset, seed) if partitioner else dataset.client
+        return _in_order_of_names(client) if draws == "by_name" else client
+    client = _assign(dataset[~apart], partitioner, seed, draws)
     codes = np.full(len(dataset), len(client.names), np.int32)
     codes[~apart] = client.codes
     return Names(codes, (*client.names, "(test file)"))
+
+
+def _in_order_of_names(client: Names) -> Names:
+    """The order of the clients decides who is drawn, and how sums round, so it must not be the order of a file."""
+    order = sorted(range(len(client.names)), key=lambda code: natural_order(client.names[code]))
+    return Names(np.argsort(order).astype(np.int32)[client.codes], tuple(client.names[code] for code in order))
 
 
 def digest_of(dataset: Dataset, hashes: np.ndarray) -> str:

@@ -1,8 +1,7 @@
 """A client's samples, as a LightningDataModule."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -10,65 +9,70 @@ from lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from fedlightning.dataset import Dataset, Names, Split
+from fedlightning.dataset import HARMLESS_LABELS, WINDOW_CLASSES, Dataset, Names, Split
+from fedlightning.errors import require
+from fedlightning.federation.encoders import ENCODERS, Encoder
+from fedlightning.federation.messages import Description, SampleKind, Summarise, Summary
+from fedlightning.tables.labels import class_key
 
-_ROWS_AT_ONCE = 16_384
-
-
-def in_parts(rows: np.ndarray) -> Iterator[np.ndarray]:
-    """Some thousands of rows at a time, which bounds the memory that working on them takes."""
-    return (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
-
-
-class Encoder(Protocol):
-    """Turns samples as read into model inputs. It is stored with the model."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def __call__(self, samples: Dataset, /) -> np.ndarray: ...
-
-    def state(self) -> dict[str, Any]: ...
-
-
-@dataclass(frozen=True)
-class Pool:
-    """What all shards draw on. `y` is each sample's class, and `copied` whether an identical one trains."""
-
-    dataset: Dataset
-    encoder: Encoder
-    y: np.ndarray
-    copied: np.ndarray
+_ROWS_AT_ONCE = 16_384  # which bounds the memory that working on them takes
 
 
 class ClientShard(LightningDataModule):
-    """One client's rows of the pool, by split. They are encoded when asked for, so an idle client costs no memory."""
+    """One client's rows of a memory-mapped dataset, by split. They are read only when asked for.
+
+    `key` stands for the client in its random draws.
+    """
 
     name: str
+    encoder: Encoder
+    classes: Sequence[str]
 
-    def __init__(self, name: str, pool: Pool, rows: dict[Split, np.ndarray], batch_size: int) -> None:
+    def __init__(self, name: str, key: int, dataset: Dataset, rows: dict[Split, np.ndarray], batch_size: int) -> None:
         super().__init__()
-        self.name, self.pool, self.rows, self.batch_size = name, pool, rows, batch_size
+        self.name, self.key, self.batch_size = name, key, batch_size
+        self._dataset, self._rows = dataset, rows
 
     def size(self, split: Split) -> int:
-        return len(self.rows[split])
-
-    def parts(self, split: Split) -> Iterator[tuple[Tensor, Tensor]]:
-        """Encoded samples and their class indices, some thousands at a time."""
-        for rows in in_parts(self.rows[split]):
-            yield torch.from_numpy(self.pool.encoder(self.pool.dataset[rows])), torch.from_numpy(self.pool.y[rows])
-
-    def tensors(self, split: Split) -> tuple[Tensor, Tensor]:
-        x = torch.empty(self.size(split), *self.pool.encoder.shape, dtype=torch.float32)
-        for place, (part, _) in zip(x.split(_ROWS_AT_ONCE), self.parts(split), strict=False):
-            place.copy_(part)
-        return x, torch.from_numpy(self.pool.y[self.rows[split]])
-
-    def copied(self, split: Split) -> Tensor:
-        return torch.from_numpy(self.pool.copied[self.rows[split]])
+        return len(self._rows[split])
 
     def labels(self, split: Split) -> Names:
-        return self.pool.dataset.label[self.rows[split]]
+        """Each sample's label, which for an attack window is its type."""
+        return self._dataset.label[self._rows[split]]
+
+    def describe(self) -> Description:
+        data = self._dataset
+        kind: SampleKind = "inputs" if data.input_shape is not None else "windows" if data.windows else "rows"
+        return Description(kind, tuple(data.input_shape or data.x.shape[1:]), data.features, classes_of(data))
+
+    def summarise(self, request: Summarise) -> Summary:
+        kind, _, features, classes = request.description
+        statistics = [ENCODERS[kind].summarise(part, features, request.encoding) for part in self.parts(Split.TRAIN)]
+        y = targets(self.labels(Split.TRAIN), classes, self._dataset.windows)
+        return Summary(np.bincount(y, minlength=len(classes)), self.size(Split.GLOBAL_TEST), statistics)
+
+    def use(self, encoder: Encoder, classes: Sequence[str]) -> None:
+        """From here on, the shard gives its samples as this encoder makes them, with indices into these classes."""
+        self.encoder, self.classes = encoder, classes
+
+    def parts(self, split: Split) -> Iterator[Dataset]:
+        """The samples as read, some thousands at a time."""
+        rows = self._rows[split]
+        return (self._dataset[rows[start : start + _ROWS_AT_ONCE]] for start in range(0, len(rows), _ROWS_AT_ONCE))
+
+    def encoded_parts(self, split: Split) -> Iterator[tuple[Tensor, Tensor]]:
+        for part in self.parts(split):
+            yield (
+                torch.from_numpy(self.encoder(part)),
+                torch.from_numpy(targets(part.label, self.classes, part.windows)),
+            )
+
+    def tensors(self, split: Split) -> tuple[Tensor, Tensor]:
+        """Encoded samples and their class indices."""
+        x = torch.empty(self.size(split), *self.encoder.shape, dtype=torch.float32)
+        for place, part in zip(x.split(_ROWS_AT_ONCE), self.parts(split), strict=False):
+            place.copy_(torch.from_numpy(self.encoder(part)))
+        return x, torch.from_numpy(targets(self.labels(split), self.classes, self._dataset.windows))
 
     def train_dataloader(self) -> DataLoader:
         return self._loader(Split.TRAIN)
@@ -81,3 +85,28 @@ class ClientShard(LightningDataModule):
 
     def _loader(self, split: Split) -> DataLoader:
         return DataLoader(TensorDataset(*self.tensors(split)), self.batch_size, shuffle=split == Split.TRAIN)
+
+
+def classes_of(dataset: Dataset) -> tuple[str, ...]:
+    return WINDOW_CLASSES if dataset.windows else dataset.label.names
+
+
+def targets(labels: Names, classes: Sequence[str], windows: bool) -> np.ndarray:
+    """Each sample's index among a model's classes."""
+    found = _class_indices(labels.names, tuple(classes), windows)[labels.codes]
+    if (found < 0).any():
+        unknown = [labels.names[code] for code in np.unique(labels.codes[found < 0])]
+        require(
+            not unknown,
+            f"The model does not know the classes {', '.join(unknown)}; it knows {', '.join(classes)}. "
+            "Leave them out with --data.drop_classes.",
+        )
+    return found
+
+
+@lru_cache(16)
+def _class_indices(labels: tuple[str, ...], classes: tuple[str, ...], windows: bool) -> np.ndarray:
+    if windows:
+        return np.array([name not in HARMLESS_LABELS for name in labels], np.int64)
+    by_key = {class_key(name): index for index, name in enumerate(classes)}
+    return np.array([classes.index(n) if n in classes else by_key.get(class_key(n), -1) for n in labels], np.int64)

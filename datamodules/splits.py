@@ -7,7 +7,6 @@ import pandas as pd
 
 from fedlightning.dataset import Dataset, Split
 from fedlightning.errors import require
-from fedlightning.seeds import Purpose, generator
 
 _ROWS_AT_ONCE = 65_536
 
@@ -21,7 +20,7 @@ class SplitSettings:
         validation: The share of the rest that validates.
         test: The share of the rest that is the clients' own test samples.
         drop_duplicates: Train on one of each set of identical samples. Validation and test keep theirs.
-        max_per_class: Train on at most this many samples of a label, drawn by the seed.
+        max_per_class: Train on at most this many samples of a label at each of the source's clients.
     """
 
     global_test: float = 0.05
@@ -37,59 +36,52 @@ class SplitSettings:
         require(self.max_per_class is None or self.max_per_class > 0, "split.max_per_class must be 1 or more, or null.")
 
 
-def draw_split(dataset: Dataset, settings: SplitSettings, seed: int) -> np.ndarray:
-    """A `Split` for each sample. The groups of a client and label are lined up at random and the line is cut."""
-    split = np.array(dataset.split)
-    rows = np.flatnonzero(split == Split.UNDECIDED)
-    if not len(rows):
-        return split
-    rng = generator(seed, Purpose.SPLIT)
-    strata = dataset.client.codes[rows].astype(np.int64) * len(dataset.label.names) + dataset.label.codes[rows]
-    group_of_row = pd.factorize(dataset.group[rows])[0]
-    groups = pd.Series(strata).groupby(group_of_row).agg(["max", "size"]).iloc[rng.permutation(group_of_row.max() + 1)]
-    sizes = groups.groupby("max")["size"]
-    before = sizes.cumsum() - groups["size"]
+def draw_split(
+    strata: np.ndarray, groups: np.ndarray, settings: SplitSettings, has_global_test: bool, rng: np.random.Generator
+) -> np.ndarray:
+    """A `Split` for each sample. The groups of a stratum are lined up at random, and the line is cut."""
+    group_of_sample = pd.factorize(groups)[0]
+    sizes = np.bincount(group_of_sample)
+    stratum = np.zeros(len(sizes), np.int64)
+    np.maximum.at(stratum, group_of_sample, strata)
+    shuffled, inside = rng.permutation(len(sizes)), rng.random(len(sizes))
+    order = np.argsort(stratum[shuffled], kind="stable")
+    line, totals = shuffled[order], np.bincount(stratum, sizes)
+    before = sizes[line].cumsum() - sizes[line] - (totals.cumsum() - totals)[stratum[line]]
     # A random point inside each group, so that few or large groups still get every share on average.
-    place = (before + rng.random(len(groups)) * groups["size"]) / sizes.transform("sum")
-    place[before == 0] = 0  # every label of every client has a group to train on
+    # Every stratum's first group trains.
+    place = np.empty(len(sizes))
+    place[line] = np.where(before > 0, (before + inside[order] * sizes[line]) / totals[stratum[line]], 0)
 
-    rest = 1 - (0 if (split == Split.GLOBAL_TEST).any() else settings.global_test)
+    rest = 1 - (0 if has_global_test else settings.global_test)
     cuts = rest * np.array([1 - settings.validation - settings.test, 1 - settings.test, 1])
-    split[rows] = np.searchsorted(cuts, place.sort_index().to_numpy(), side="right")[group_of_row]
-    return split
+    return np.searchsorted(cuts, place, side="right")[group_of_sample]
 
 
-def split_additions(added: Dataset, dataset: Dataset, split: np.ndarray, share: float, seed: int) -> np.ndarray:
+def split_additions(
+    added_groups: np.ndarray, groups: np.ndarray, split: np.ndarray, share: float, rng: np.random.Generator
+) -> np.ndarray:
     """A `Split` for simulated samples, of whose groups this share validates.
 
-    One that is made from a flow of `dataset` follows that flow, and is left out if the flow is tested.
+    One that is made from a real flow follows that flow, and is left out if the flow is tested.
     """
-    groups = pd.factorize(added.group)[0]
-    own = np.where(generator(seed, Purpose.ADDITIONS).random(len(added))[groups] < share, Split.VALIDATION, Split.TRAIN)
+    validates = rng.random(len(added_groups))[pd.factorize(added_groups)[0]] < share
+    sides = np.where(validates, Split.VALIDATION, Split.TRAIN)
     for side in (Split.TRAIN, Split.VALIDATION):
-        own[np.isin(added.group, dataset.group[split == side])] = side
-    own[np.isin(added.group, dataset.group[split >= Split.TEST])] = Split.UNDECIDED
-    return own.astype(np.int8)
+        sides[np.isin(added_groups, groups[split == side])] = side
+    sides[np.isin(added_groups, groups[split >= Split.TEST])] = Split.UNDECIDED
+    return sides
 
 
 def thin_training(
-    dataset: Dataset, split: np.ndarray, hashes: np.ndarray, settings: SplitSettings, seed: int
-) -> list[str]:
-    """Make the training samples that the settings leave out `UNDECIDED` again, in place. Says how many, and why."""
-    if not settings.drop_duplicates and settings.max_per_class is None:
-        return []
-    rows = generator(seed, Purpose.TRAINING_SAMPLE).permutation(np.flatnonzero(split == Split.TRAIN))
-    kept = pd.DataFrame({"label": dataset.label.codes[rows], "hash": hashes[rows]}, index=rows)
-    notes = []
-    if settings.drop_duplicates:
-        kept = kept.drop_duplicates()
-        notes.append(f"{len(rows) - len(kept):,} duplicate training samples are left out (split.drop_duplicates).")
-    if settings.max_per_class is not None:
-        before, kept = len(kept), kept.groupby("label").head(settings.max_per_class)
-        notes.append(f"{before - len(kept):,} training samples of common classes are left out (split.max_per_class).")
-    split[rows] = Split.UNDECIDED
-    split[kept.index] = Split.TRAIN
-    return notes
+    labels: np.ndarray, hashes: np.ndarray, settings: SplitSettings, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The training samples to leave out: as duplicates, and as beyond the most of their label."""
+    order = rng.permutation(len(labels))
+    samples = pd.DataFrame({"label": labels[order], "hash": hashes[order]}, index=order)
+    repeated = samples.duplicated().to_numpy() & settings.drop_duplicates
+    place = samples[~repeated].groupby("label").cumcount()
+    return order[repeated], place.index[place >= (settings.max_per_class or len(labels))].to_numpy()
 
 
 def sample_hashes(dataset: Dataset) -> np.ndarray:

@@ -68,21 +68,6 @@ class DataModules(Source):
         )
 
 
-@dataclass(frozen=True)
-class AsGiven:
-    """The encoder of samples that are model inputs already."""
-
-    shape: tuple[int, ...]
-
-    def __call__(self, samples: Dataset) -> np.ndarray:
-        found = list(samples.input_shape or ())
-        require(found == list(self.shape), f"The model takes inputs of shape {list(self.shape)} from data modules.")
-        return np.asarray(samples.x, np.float32).reshape(len(samples), *self.shape)
-
-    def state(self) -> dict[str, Any]:
-        return {"input_shape": list(self.shape)}
-
-
 def _batches(module: LightningDataModule) -> Iterator[tuple[Split, Any]]:
     hooks = {split: hook for split, hook in _LOADERS.items() if is_overridden(hook, module, LightningDataModule)}
     module.prepare_data()

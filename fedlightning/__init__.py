@@ -1,16 +1,29 @@
 """Federated intrusion detection for industrial networks. Importing this package imports nothing heavy."""
 
+import sys
 from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-from fedlightning.telemetry import switch_off_telemetry
+_PACKAGE = Path(__file__).parent
+_BESIDE = () if (_PACKAGE / "datamodules").is_dir() else ("callbacks", "configs", "datamodules")
 
-switch_off_telemetry()
 
-# In a checkout, datamodules/, callbacks/ and configs/ lie beside this package; a wheel has them inside it.
-if not (Path(__file__).parent / "datamodules").is_dir():
-    __path__.append(str(Path(__file__).parents[1]))
+def path_in_package(relative: str) -> Path:
+    """In a checkout, callbacks/, configs/ and datamodules/ lie beside this package. A wheel has them inside it."""
+    return (_PACKAGE.parent if relative.partition("/")[0] in _BESIDE else _PACKAGE) / relative
+
+
+class _CheckoutFinder:
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        package, _, child = name.partition(".")
+        return PathFinder.find_spec(name, [str(_PACKAGE.parent)]) if package == __name__ and child in _BESIDE else None
+
+
+if _BESIDE:
+    sys.meta_path.insert(0, _CheckoutFinder)
 
 _HOMES = dict.fromkeys(("fit", "prepare", "test"), "api")
 _HOMES |= {"inspect": "traffic.capture.inspection", "report": "reports", "sweep": "studies.sweep"}

@@ -1,5 +1,6 @@
 """Randomness that follows from the seed and a purpose alone, so that no rank count or resume can change it."""
 
+import hashlib
 from enum import IntEnum
 
 import numpy as np
@@ -15,6 +16,11 @@ class Purpose(IntEnum):
     LOCAL_TRAINING = 5
     ADDITIONS = 6
     FAULTS = 7
+
+
+def key_of_name(name: str) -> int:
+    """What stands for a client in its draws, so that it draws the same alone as among others."""
+    return int.from_bytes(hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:8])
 
 
 def generator(seed: int, purpose: Purpose, round_number: int = 0, client: int = 0) -> np.random.Generator:

@@ -4,6 +4,8 @@ import h5py
 import numpy as np
 
 from fedlightning.dataset import Dataset, Feature, Names
+from fedlightning.federation.encoders import ENCODERS
+from fedlightning.tables.encoding import TableEncoding
 
 
 def make_dataset(labels, clients=None, groups=None, x=None, length=None):
@@ -25,6 +27,14 @@ def make_dataset(labels, clients=None, groups=None, x=None, length=None):
         group=np.asarray(groups if groups is not None else range(count), np.int64),
         split=np.full(count, -1, np.int8),
     )
+
+
+def fit_encoder(clients, settings=None):
+    """As the server merges it from these clients' training samples."""
+    clients, settings = [client for client in clients if len(client)], settings or TableEncoding()
+    kind, features = ENCODERS["windows" if clients[0].windows else "rows"], clients[0].features
+    summaries = [kind.summarise(client, features, settings) for client in clients]
+    return kind.merge(summaries, clients[0].x.shape[1:], features, settings)
 
 
 def write_window_folders(root, sizes=(230, 140, 90, 61), seed=0):

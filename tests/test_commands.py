@@ -295,3 +295,10 @@ def test_the_papers_settings_reach_their_accuracy_over_three_seeds(real_data, tm
         fedlightning.fit(CONFIGS / f"{config}.yaml", settings | {"seed": s}, out=tmp_path / str(s)) for s in range(3)
     ]
     assert sum(metrics["test"]["accuracy"] for metrics in runs) / 3 >= least
+
+
+def test_a_client_column_wins_over_the_configs_partitioner_but_not_over_a_flags(tmp_path):
+    settings = {"data.path": write_table(tmp_path / "a.csv"), "data.label": "verdict", "data.client_column": "kind"}
+    assert fedlightning.prepare(TABLE, settings).dataset.client.names == ("icmp", "tcp", "udp")
+    with pytest.raises(UserError, match="Set one of them to null"):
+        fedlightning.prepare(TABLE, settings | {"partition.clients": 4})

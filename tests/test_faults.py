@@ -30,7 +30,7 @@ class Faulty(MLP):
     def loss(self, batch):
         order = Path(os.environ["FAULT_FILE"])
         rank, _, fault = (order.read_text() if order.exists() else "").partition(" ")
-        if rank == os.environ.get("LOCAL_RANK", "0"):
+        if rank == os.environ.get("LOCAL_RANK", "0") and len(batch.y) == SMALL["local.batch_size"]:  # not in the probe
             if fault == "raises":
                 raise ZeroDivisionError("made to fail")
             while fault == "spins":

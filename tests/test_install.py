@@ -1,5 +1,6 @@
 """The package as pip installs it, used from another folder."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -48,3 +49,8 @@ def test_the_main_job_runs_from_a_wheel_beside_folders_of_the_same_names(tmp_pat
     assert run("-m", "fedlightning", "configs").split() == list(shipped_configs())
     run("-m", "fedlightning", "fit", "--config=configs/feddynst_edge.yaml")
     assert json.loads((work / "logs/feddynst_edge/version_0/metrics.json").read_text())["test"]["accuracy"] > 0.95
+
+
+@pytest.mark.parametrize("name", ["tests", "benchmarks", "examples", "fedlightning", "docs"])
+def test_a_checkouts_other_folders_are_no_part_of_the_package(name):
+    assert importlib.util.find_spec(f"fedlightning.{name}") is None

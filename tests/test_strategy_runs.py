@@ -11,9 +11,9 @@ from fedlightning.cli import main
 from fedlightning.detection.detector import Detector
 from fedlightning.errors import UserError
 from fedlightning.runs.trained import TrainedRun
-from tests.federation.helpers import CUDA
 from tests.samples import write_table, write_window_folders
 from tests.test_commands import FLAD, SMALL, SMALL_RBTNET, TABLE, assert_same_result, events_of, flags
+from tests.training.helpers import CUDA
 
 STRATEGIES = "FedProx FedAvgM FedAdam FedYogi FedAdagrad Scaffold Median TrimmedMean Krum MultiKrum NormClipping FedBN"
 FAULTS = {"faults.dropout": 0.2, "faults.stragglers": 0.3, "faults.bad_clients": 0.2, "faults.behaviour": "noise"}

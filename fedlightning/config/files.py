@@ -28,7 +28,7 @@ class _Loader(yaml.SafeLoader):
 
 def shipped_configs() -> dict[str, Path]:
     """By name, such as `plant` or `studies/rbtnet_ablations`."""
-    root = next(folder for root in fedlightning.__path__ if (folder := Path(root, "configs")).is_dir())
+    root = fedlightning.path_in_package("configs")
     return {path.relative_to(root).with_suffix("").as_posix(): path for path in sorted(root.rglob("*.yaml"))}
 
 
@@ -84,9 +84,11 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
-    """What differs between two resolved configs, in words, by dotted key."""
-    old, new = flatten(before), flatten(after)
+def changed_settings(
+    before: dict[str, Any], after: dict[str, Any], kept: dict[str, Any] | None = None
+) -> dict[str, str]:
+    """What differs between two resolved configs, in words, by dotted key. `kept` values replace those before."""
+    old, new = flatten(before) | flatten(kept or {}), flatten(after)
     return {key: f"{key} was {old[key]}, and is now {new[key]}" for key in old if key in new and old[key] != new[key]}
 
 

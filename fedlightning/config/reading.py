@@ -29,6 +29,7 @@ from fedlightning.config.objects import as_factory, described, takes_sizes
 from fedlightning.config.settings import Config
 from fedlightning.datamodules import partitioners, sources, wrapped
 from fedlightning.errors import UserError, require
+from fedlightning.runs.migrations import upgraded_config
 
 _CLASSES = {
     name.casefold(): name
@@ -57,7 +58,7 @@ def resolve_config(
     stored: dict[str, Any], overrides: Overrides, allow_import: Sequence[str], path: str | Path, **given: Any
 ) -> tuple[Config, dict[str, Any]]:
     """As `load_config`, from the values that `path` holds."""
-    stored = {key: value for key, value in stored.items() if key not in given}
+    stored = {key: value for key, value in upgraded_config(stored).items() if key not in given}
     check_imports(stored, allow_import, path)
     # A class is chosen before its settings are, wherever its flag stands.
     chooser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -85,12 +86,21 @@ def resolve_config(
         raise UserError(f"In {path} or a flag: {error}") from error
     if "model" in given or not sized:
         objects["model"] = as_factory(objects["model"])
+    if getattr(objects["data"], "names_clients", False) and objects["partition"] and objects["draws"] == "by_name":
+        # A flag wins over the file.
+        by_flag = "data" in given or any(flag.startswith("--data.client_") for flag in flags)
+        require(
+            by_flag and "partition" not in classes and not any(flag.startswith("--partition") for flag in flags),
+            f"In {path} or a flag, the table names each row's client, but `partition` would deal the rows out anew. "
+            "Set one of them to null.",
+        )
+        objects["partition"] = resolved["partition"] = None
     return Config(**objects), _lasting(resolved)
 
 
 def with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
     """A run's stored settings, with those that its version did not have yet."""
-    return stored | {name: asdict(group()) | stored.get(name, {}) for name, group in _GROUPS.items()}
+    return upgraded_config(stored) | {name: asdict(group()) | stored.get(name, {}) for name, group in _GROUPS.items()}
 
 
 def print_settings(*flags: str) -> None:
@@ -106,7 +116,7 @@ def _parser(given: Collection[str] = (), sized: bool = True, **options: Any) -> 
     jsonargparse.set_loader("fedlightning", _load_value, exceptions=(yaml.YAMLError,))
     options |= {"parser_mode": "fedlightning", "exit_on_error": False, "allow_abbrev": False}
     parser = jsonargparse.ArgumentParser(prog="fedlightning", **options)
-    parser.add_class_arguments(Config, skip={*given, *["model"] * (not sized)})
+    parser.add_class_arguments(Config, skip=set(given) if sized else {*given, "model"})
     if not sized:
         parser.add_argument("--model", type=Callable[[], LightningModule], required=True)
     return parser

@@ -2,27 +2,36 @@
 
 import re
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
 from lightning import LightningModule
 from lightning.fabric.loggers import Logger
+from lightning.pytorch.callbacks import Callback as TrainerCallback
 
-from fedlightning.datamodules.clients import Clients
+from fedlightning.datamodules.clients import Clients, Draws
 from fedlightning.datamodules.controls import Control
 from fedlightning.datamodules.partitioners import Partitioner
 from fedlightning.datamodules.splits import SplitSettings
 from fedlightning.dataset import Dataset, Source
 from fedlightning.errors import require
-from fedlightning.federation.records import BestBy, Callback
+from fedlightning.federation.agreement import Agreement
+from fedlightning.federation.backend import Backend
+from fedlightning.federation.plan import Plan
+from fedlightning.federation.progress import Callback, Progress
+from fedlightning.federation.server import BestBy, Server, ServerState
 from fedlightning.models import Classifier
-from fedlightning.models.foreign import as_classifier
+from fedlightning.models.lightning_module import as_classifier
 from fedlightning.models.references import ReferenceName
+from fedlightning.seeds import Purpose, torch_seed
 from fedlightning.simulation.faults import Faults
 from fedlightning.simulation.ranks import Accelerator
 from fedlightning.strategies import Strategy
 from fedlightning.tables.encoding import TableEncoding
 from fedlightning.training.settings import Finetune, LocalSettings
+from fedlightning.training.step import read_state
 
 _MAX_PROCESSES = 1024
 MAX_ROUNDS = 100_000
@@ -46,6 +55,8 @@ class Config:
         reference: Fit this scikit-learn model to the pooled training samples, in place of the federation.
         name: Runs go to logs/NAME/version_N.
         seed: Draws the sample, the split, the first weights, each round's clients and their batches.
+        draws: A client's split and seeds follow from its name. With by_position, they follow from its place among all
+            clients, as in runs of format 1.
         rounds: Rounds of training.
         patience: End the run when this many rounds have not raised the score of `best_by`.
         participation: The share of the clients that trains in a round.
@@ -58,7 +69,7 @@ class Config:
         stack: How many clients take their steps as one. With auto, several where a round has many small ones.
         timeout: End the run when a rank has made no progress for so many seconds, or for 15 while it should compute
             but sleeps. With null, as under a debugger, never.
-        callbacks: Your own callbacks, which rank 0 calls.
+        callbacks: Your own callbacks, which rank 0 calls; or a Lightning Trainer's, for each client's training.
         loggers: Lightning loggers, which get the curves that TensorBoard does.
     """
 
@@ -75,6 +86,7 @@ class Config:
     reference: ReferenceName | None = None
     name: str = "run"
     seed: int = 0
+    draws: Draws = "by_position"
     rounds: int = 20
     patience: int | None = None
     participation: float = 1.0
@@ -85,7 +97,7 @@ class Config:
     compile: bool | Literal["auto"] = "auto"
     stack: int | Literal["auto"] = "auto"
     timeout: float | None = 600.0
-    callbacks: list[Callback] = field(default_factory=list)
+    callbacks: list[Callback | TrainerCallback] = field(default_factory=list)
     loggers: list[Logger] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -102,9 +114,8 @@ class Config:
         )
         for callback in self.callbacks:
             require(
-                isinstance(callback, Callback),
-                f"{type(callback).__name__} is not a fedlightning.callbacks.Callback. A Trainer's callbacks do not "
-                "know rounds; `patience` stops a run early, and checkpoints are always written.",
+                isinstance(callback, Callback | TrainerCallback),
+                f"{type(callback).__name__} is neither a fedlightning.callbacks.Callback nor a Lightning Trainer's.",
             )
         require(
             self.patience is None or self.patience >= 1, f"patience is {self.patience}; it must be 1 or more, or null."
@@ -115,13 +126,30 @@ class Config:
             require(fits, f"{name} is {count}; it must lie between 1 and {_MAX_PROCESSES}.")
 
     def build_model(self, shape: Sequence[int], classes: Sequence[str]) -> Classifier:
-        model = as_classifier(self.model(shape, classes), shape, classes)
+        """With its first weights, on the CPU."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(torch_seed(self.seed, Purpose.INITIAL_WEIGHTS))
+            model = as_classifier(self.model(shape, classes), shape, classes).cpu()
         require(
             (model.shape, model.classes) == (tuple(shape), tuple(classes)),
             f"The model is for {list(model.shape)} and {model.classes}; the data have {list(shape)} and {classes}.",
         )
         return model
 
+    def start_server(self, backend: Backend, agreement: Agreement) -> tuple[Server, Progress]:
+        """The server of these clients, before its first round."""
+        strategy, state = deepcopy(self.strategy), read_state(agreement.model)
+        plan = Plan.draw(agreement.samples, strategy, self.local, self.rounds, self.participation, self.seed)
+        strategy.prepare(agreement.model, len(plan.able_clients), min(map(len, plan.clients)))
+        progress = Progress(
+            ServerState(state, state, state), plan.repays_compiling if self.compile == "auto" else self.compile
+        )
+        return Server(backend, strategy, plan, self.local, self.best_by, self.patience), progress
+
+    @property
+    def trainer_callbacks(self) -> list[TrainerCallback]:
+        return [callback for callback in self.callbacks if isinstance(callback, TrainerCallback)]
+
     def deal(self, dataset: Dataset) -> Clients:
         added = self.data.additions(self.seed)
-        return Clients.deal(dataset, self.split, self.partition, self.seed, self.control, added)
+        return Clients.deal(dataset, self.split, self.partition, self.seed, self.control, added, self.draws)

@@ -1,1 +1,1 @@
-"""The round loop, local training, placing clients on ranks, exchange and the compiled step."""
+"""The papers' round: a server, clients, and the messages between them. Nothing here starts a process."""

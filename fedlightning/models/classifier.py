@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from lightning import LightningModule
 from torch import Tensor, nn
 
 from fedlightning.errors import require
-from fedlightning.models.metrics import Scorer, Scores
+from fedlightning.models.metrics import Scorer
+
+_OPTIMIZERS: dict[str, Any] = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
 
 
 class Batch(NamedTuple):
@@ -35,6 +37,8 @@ class Classifier(LightningModule):
 
     loss_names: tuple[str, ...] = ("total", "cross_entropy")
     noise_width = 0
+    class_balance = 0.0  # a model's own default for `local.class_balance`
+    optimizer_settings = ("adam", 0.005, 0.0)  # name, learning rate and weight decay; a federation sets `local`'s
     class_weights: Tensor | None
 
     def __init__(self, shape: Sequence[int], classes: Sequence[str]) -> None:
@@ -85,35 +89,38 @@ class Classifier(LightningModule):
         """Features × features matrices worth showing, by title."""
         return {}
 
-    @property
-    def ignores_padding(self) -> bool:
-        """Whether masked samples leave the step as it is. Batch statistics would see them."""
-        return not any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in self.modules())
-
-    def training_step(self, batch: Sequence[Tensor]) -> Tensor:
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
         x, y = batch
         noise = torch.rand(len(x), self.noise_width, device=x.device, dtype=x.dtype)
         losses = self.loss(Batch(x, y, x.new_ones(len(x)), noise))
-        self.log_dict({f"loss/{name}": value for name, value in zip(self.loss_names, losses, strict=True)})
+        self.log_dict({f"loss/{name}": value for name, value in zip(self.loss_names, losses, strict=False)})
         return losses[0]
 
-    def validation_step(self, batch: Sequence[Tensor]) -> None:
+    def validation_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> None:
         self.scorer.update(self(batch[0]), batch[1])
 
     test_step = validation_step
 
     def on_validation_epoch_end(self) -> None:
-        self._log_scores("validation", self.scorer.finish())
+        self._log_scores("validation")
 
     def on_test_epoch_end(self) -> None:
-        self._log_scores("test", self.scorer.finish())
+        self._log_scores("test")
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        """Both papers' optimiser, for a stock `Trainer`. The federation takes its own from the `local` settings."""
-        return torch.optim.Adam(self.parameters(), lr=0.005)
+        name, rate, decay = self.optimizer_settings
+        return _OPTIMIZERS[name](self.parameters(), lr=rate, weight_decay=decay)
 
-    def _log_scores(self, stage: str, scores: Scores) -> None:
-        self.log_dict({f"{stage}/{name}": value for name, value in scores.items() if isinstance(value, float)})
+    def _log_scores(self, stage: str) -> None:
+        if self.scorer.update_called:
+            scores = self.scorer.compute()
+            self.log_dict({f"{stage}/{name}": value for name, value in scores.items() if isinstance(value, float)})
+        self.scorer.reset()
+
+
+def batch_norm_layers(model: nn.Module) -> list[nn.Module]:
+    kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+    return [layer for layer in model.modules() if isinstance(layer, kinds)]
 
 
 def square_side(shape: Sequence[int]) -> int:

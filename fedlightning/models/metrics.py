@@ -1,149 +1,162 @@
-"""Scores of a model's predictions, from torchmetrics. An undefined score is None."""
+"""Scores of a model's predictions, from counts that clients can add up. An undefined score is None."""
 
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torchmetrics import MeanMetric
-from torchmetrics.classification import MulticlassAUROC, MulticlassConfusionMatrix
-from torchmetrics.functional.classification import binary_roc, multiclass_auroc
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
 
-from fedlightning.dataset import BENIGN, WINDOW_CLASSES
+from fedlightning.dataset import WINDOW_CLASSES, benign_class
 
 Scores = dict[str, Any]
+BINS = 1024
+_BIN_EDGES = np.sinh(np.linspace(-8, 8, BINS + 1))  # of log-odds: 0.016 apart near 0, and reaching ±1,490
 _PER_CLASS = ("precision", "recall", "f1", "auc")
 _NO_SAMPLES: Scores = {"samples": 0} | dict.fromkeys(("accuracy", *_PER_CLASS, "balanced_accuracy", "loss"))
-_HARMLESS = (BENIGN, "normal")
 _FALSE_POSITIVE_RATES = np.geomspace(0.001, 1, 46).round(5)
 _RECALLS = np.arange(2, 101, 2) / 100
 
 
-class Scorer(nn.Module):
-    """Collects predictions and scores them.
+class Tally(NamedTuple):
+    """Counts of predictions.
 
-    For `benign` against `attack`, precision, recall, F1 and AUC are those of the attack class. For other classes they
-    are macro means over the classes that occur or are predicted, and `weighted` holds the means by support. The
-    false-positive rate is the share of the class `benign` or `normal` that is taken for any other.
+    Attributes:
+        confusion: [true class, predicted class].
+        loss_sum: The cross-entropy, summed over the samples.
+        histograms: For each class [2, bins]: the other classes' samples and its own, by rising log-odds for it.
+            Without them there is no AUC.
     """
 
-    def __init__(self, classes: Sequence[str]) -> None:
-        super().__init__()
-        self.classes = tuple(classes)
-        # Predictions are pooled before they get here, so computing must not be a collective.
-        common: dict[str, Any] = {"num_classes": len(classes), "sync_on_compute": False, "validate_args": False}
-        self.confusion, self.auc = MulticlassConfusionMatrix(**common), MulticlassAUROC(average=None, **common)
-        self.mean_loss = MeanMetric(sync_on_compute=False).set_dtype(torch.float64)
+    confusion: np.ndarray
+    loss_sum: float
+    histograms: Sequence[np.ndarray] | np.ndarray = ()
 
-    def update(self, logits: Tensor, y: Tensor) -> None:
-        probabilities, losses = _judged(logits, y)
-        self.confusion.update(probabilities, y)
-        self.auc.update(probabilities, y)
-        self.mean_loss.update(losses)
+    @classmethod
+    def of(cls, logits: Tensor, y: Tensor, exact: bool = True) -> "Tally":
+        """With `exact`, every distinct log-odds has a bin. Otherwise the bins are fixed, so that tallies add up."""
+        return cls.of_each(logits, y, [len(y)])[0]._replace(histograms=_histograms(logits, y, exact))
 
-    def finish(self) -> Scores:
-        """The scores of all updates since the last call."""
-        with _any_classes():
-            found = [metric.compute().tolist() for metric in (self.confusion, self.mean_loss, self.auc)]
-        for metric in (self.confusion, self.mean_loss, self.auc):
-            metric.reset()
-        return self._scores(*found)
-
-    def score(self, logits: Tensor, y: Tensor) -> Scores:
-        if len(y) == 0:
-            return dict(_NO_SAMPLES)
-        self.update(logits, y)
-        return self.finish()
-
-    def score_each(self, logits: Tensor, y: Tensor, sizes: Sequence[int], auc: bool) -> list[Scores]:
-        """The scores of consecutive parts of these sizes. All but the AUC are counted for all parts at once."""
-        (probabilities, losses), classes = _judged(logits, y), len(self.classes)
+    @classmethod
+    def of_each(cls, logits: Tensor, y: Tensor, sizes: Sequence[int]) -> list["Tally"]:
+        """Of consecutive parts of these sizes, counted all at once and without histograms."""
+        logits, classes = logits.nan_to_num().double(), logits.shape[1]
         part = torch.repeat_interleave(torch.tensor(sizes))
-        cells = (part * classes + y) * classes + probabilities.argmax(1)
-        confusions = cells.bincount(minlength=len(sizes) * classes**2).view(-1, classes, classes).tolist()
-        sums, aucs = part.bincount(losses, len(sizes)).tolist(), [[None] * classes] * len(sizes)
-        if auc:
-            with _any_classes():
-                aucs = [
-                    multiclass_auroc(own, truth, classes, average=None, validate_args=False).tolist()
-                    if len(own)
-                    else []
-                    for own, truth in zip(probabilities.split(list(sizes)), y.split(list(sizes)), strict=True)
-                ]
-        return [
-            self._scores(confusion, total / size, own) if size else dict(_NO_SAMPLES)
-            for size, confusion, total, own in zip(sizes, confusions, sums, aucs, strict=True)
-        ]
+        cells = (part * classes + y) * classes + logits.argmax(1)
+        confusions = cells.bincount(minlength=len(sizes) * classes**2).view(-1, classes, classes).numpy()
+        loss_sums = part.bincount(nn.functional.cross_entropy(logits, y, reduction="none"), len(sizes))
+        return list(map(cls, confusions, loss_sums.tolist()))
 
-    def _scores(self, confusion: list[list[int]], loss: float, aucs: Sequence[float | None]) -> Scores:
+    @classmethod
+    def total(cls, tallies: Sequence["Tally"]) -> "Tally":
+        confusion, loss_sum, histograms = (np.sum(values, 0) for values in zip(*tallies, strict=True))
+        return cls(confusion, float(loss_sum), histograms)
+
+    def scores(self, classes: Sequence[str]) -> Scores:
+        """For `benign` against `attack`, precision, recall, F1 and AUC are those of the attack class.
+
+        For other classes they are macro means over the classes that occur or are predicted, and `weighted` holds the
+        means by support. The false-positive rate is the share of the benign class that is taken for any other.
+        """
+        confusion = self.confusion.tolist()
         supports, predictions = list(map(sum, confusion)), list(map(sum, zip(*confusion, strict=True)))
         samples, hits = sum(supports), [row[index] for index, row in enumerate(confusion)]
+        if not samples:
+            return dict(_NO_SAMPLES)
+        aucs = [_auc(histogram) for histogram in self.histograms] or [None] * len(classes)
         per_class = {
             name: {
                 "support": support,
                 "precision": right / predicted if predicted else None,
                 "recall": right / support if support else None,
                 "f1": 2 * right / (support + predicted) if support + predicted else None,
-                "auc": auc if 0 < support < samples else None,
+                "auc": auc,
             }
-            for name, support, predicted, right, auc in zip(
-                self.classes, supports, predictions, hits, aucs, strict=True
-            )
+            for name, support, predicted, right, auc in zip(classes, supports, predictions, hits, aucs, strict=True)
         }
         recalls = [right / support for right, support in zip(hits, supports, strict=True) if support]
         return {
             "samples": samples,
             "accuracy": sum(hits) / samples,
-            **self._overall(per_class),
+            **_overall(per_class),
             "balanced_accuracy": sum(recalls) / len(recalls),
-            "loss": loss,
+            "loss": self.loss_sum / samples,
             "classes": per_class,
             "confusion": confusion,
         }
 
-    def _overall(self, per_class: dict[str, Scores]) -> Scores:
-        recalls = [scores["recall"] for name, scores in per_class.items() if name.casefold() in _HARMLESS]
-        alarms = {"false_positive_rate": None if recalls[0] is None else 1 - recalls[0]} if recalls else {}
-        if self.classes == WINDOW_CLASSES:
-            return {key: per_class[self.classes[1]][key] for key in _PER_CLASS} | alarms
-        seen = [scores for scores in per_class.values() if scores["f1"] is not None]
-        weighted = _means(seen, [scores["support"] for scores in seen])
-        return _means(seen, [1] * len(seen)) | alarms | {"weighted": weighted}
+    def curves(self, classes: Sequence[str]) -> dict[str, list[list[float]]]:
+        """The ROC and the precision-recall curve as [x, y], on fixed x so that runs can be averaged.
+
+        They are the attack class's, or the mean of each class against the rest. Empty where only one class occurs.
+        """
+        roc, precision = [], []
+        for histogram in self.histograms[1:] if tuple(classes) == WINDOW_CLASSES else self.histograms:
+            if histogram.any(1).all():
+                alarms, hits = np.pad(histogram[:, ::-1].cumsum(1), ((0, 0), (1, 0)))  # as the threshold falls
+                roc.append(np.interp(_FALSE_POSITIVE_RATES, alarms / alarms[-1], hits / hits[-1]))
+                first = np.searchsorted(hits / hits[-1], _RECALLS)  # the strictest threshold that reaches each recall
+                precision.append(hits[first] / (hits + alarms)[first])
+        found = {"roc": (_FALSE_POSITIVE_RATES, roc), "precision_recall": (_RECALLS, precision)}
+        return {name: [x.tolist(), np.mean(ys, 0, float).round(4).tolist()] for name, (x, ys) in found.items() if ys}
 
 
-def _judged(logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Each sample's probabilities and loss. Given logits, torchmetrics would guess for each batch what they are."""
-    log_probabilities = logits.nan_to_num().double().log_softmax(1)
-    return log_probabilities.exp(), nn.functional.nll_loss(log_probabilities, y, reduction="none")
+class Scorer(Metric):
+    """The scores as a torchmetrics metric, for a model under a Lightning `Trainer`."""
+
+    logits: list[Tensor]
+    targets: list[Tensor]
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        super().__init__(sync_on_compute=False)  # ranks hold different clients
+        self.classes = tuple(classes)
+        self.add_state("logits", [], "cat")
+        self.add_state("targets", [], "cat")
+
+    def update(self, logits: Tensor, y: Tensor) -> None:
+        self.logits.append(logits.detach())
+        self.targets.append(y)
+
+    def compute(self) -> Scores:
+        return Tally.of(dim_zero_cat(self.logits).cpu(), dim_zero_cat(self.targets).cpu()).scores(self.classes)
 
 
-@contextmanager
-def _any_classes() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "No (positive|negative) samples")  # such an AUC becomes None
-        yield
+def _log_odds(logits: Tensor) -> Tensor:
+    """Of each class against the rest. Probabilities would round to 1, and so lose the order of confident samples."""
+    logits = logits.nan_to_num().double()
+    logs, top = logits.log_softmax(1), logits.argmax(1, keepdim=True)
+    of_top = logits.gather(1, top) - logits.scatter(1, top, -torch.inf).logsumexp(1, keepdim=True)
+    return (logs - torch.log1p(-logs.exp())).scatter(1, top, of_top)
 
 
-def curves(logits: Tensor, y: Tensor, classes: Sequence[str]) -> dict[str, list[list[float]]]:
-    """The ROC and the precision-recall curve as [x, y], on fixed x so that runs can be averaged.
+def _histograms(logits: Tensor, y: Tensor, exact: bool) -> list[np.ndarray]:
+    found = []
+    for index, odds in enumerate(_log_odds(logits).T.numpy()):
+        places = np.unique(odds, return_inverse=True)[1] if exact else np.searchsorted(_BIN_EDGES[1:-1], odds)
+        bins = places.max(initial=0) + 1 if exact else BINS
+        found.append(np.bincount((y.numpy() == index) * bins + places, minlength=2 * bins).reshape(2, bins))
+    return found
 
-    They are the attack class's, or the mean of each class against the rest. Empty where only one class occurs.
-    """
-    probabilities, roc, precision = logits.nan_to_num().double().softmax(1), [], []
-    for index in [1] if tuple(classes) == WINDOW_CLASSES else range(len(classes)):
-        positives = int((y == index).sum())
-        if 0 < positives < len(y):
-            negatives, rates = len(y) - positives, binary_roc(probabilities[:, index], y == index)
-            # Back to counts, as float32 rates would fall beside the grid.
-            alarms, hits = np.rint(np.array([rates[0] * negatives, rates[1] * positives], float))
-            roc.append(np.interp(_FALSE_POSITIVE_RATES, alarms / negatives, hits / positives))
-            first = np.searchsorted(hits / positives, _RECALLS)  # the strictest threshold that reaches each recall
-            precision.append(hits[first] / (hits + alarms)[first])
-    found = {"roc": (_FALSE_POSITIVE_RATES, roc), "precision_recall": (_RECALLS, precision)}
-    return {name: [x.tolist(), np.mean(ys, 0, float).round(4).tolist()] for name, (x, ys) in found.items() if ys}
+
+def _auc(histogram: np.ndarray) -> float | None:
+    """The chance that a class's sample has higher odds than another's. Two in one bin count as half."""
+    others, members = histogram.astype(np.float64)
+    pairs = others.sum() * members.sum()
+    return float((members * (others.cumsum() - others / 2)).sum() / pairs) if pairs else None
+
+
+def _overall(per_class: dict[str, Scores]) -> Scores:
+    classes, alarms = tuple(per_class), {}
+    if (benign := benign_class(classes)) is not None:
+        recall = per_class[benign]["recall"]
+        alarms["false_positive_rate"] = None if recall is None else 1 - recall
+    if classes == WINDOW_CLASSES:
+        return {key: per_class[classes[1]][key] for key in _PER_CLASS} | alarms
+    seen = [scores for scores in per_class.values() if scores["f1"] is not None]
+    weighted = _means(seen, [scores["support"] for scores in seen])
+    return _means(seen, [1] * len(seen)) | alarms | {"weighted": weighted}
 
 
 def _means(classes: list[Scores], weights: list[int]) -> Scores:

@@ -133,13 +133,6 @@ class RBTNet(Classifier):
         errors = nn.functional.cross_entropy(self(batch.x, batch.noise), batch.y, reduction="none")
         return self.mean_errors(errors, batch)
 
-    def summarise(self, x: Tensor, y: Tensor) -> Tensor:
-        return y.bincount(minlength=len(self.classes)) if self.class_balance else super().summarise(x, y)
-
-    def absorb(self, counts: Tensor) -> None:
-        if self.class_balance:
-            self.weigh_classes(counts, self.class_balance)
-
 
 def _convolution(inputs: int, outputs: int) -> list[nn.Module]:
     return [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]

@@ -76,7 +76,7 @@ def cached_dataset(settings: object, inputs: Iterable[Path], build: Callable[[],
 def code_digest(*parts: str) -> str:
     """A digest of these files and folders of the package, so that no entry outlives the code that made it."""
     digest = hashlib.sha256()
-    for path in (Path(root, part) for root in fedlightning.__path__ for part in parts):
+    for path in map(fedlightning.path_in_package, parts):
         for file in [path] if path.is_file() else sorted([*path.rglob("*.py"), *path.rglob("*.yaml")]):
             digest.update(file.read_bytes())
     return digest.hexdigest()

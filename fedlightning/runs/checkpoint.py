@@ -2,7 +2,7 @@
 
 import io
 import json
-from dataclasses import fields
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,12 @@ import torch
 
 from fedlightning.config.files import is_plain
 from fedlightning.errors import UserError, require
-from fedlightning.federation.records import Progress
+from fedlightning.federation.client import Client, ClientState
+from fedlightning.federation.progress import Progress
+from fedlightning.federation.server import ServerState
 from fedlightning.models import Classifier
 from fedlightning.runs.folder import write_whole
-from fedlightning.runs.formats import CHECKPOINT_FORMAT, require_format
+from fedlightning.runs.formats import CHECKPOINT_FORMAT, from_stored, require_format
 from fedlightning.strategies import ModelState
 from fedlightning.training.step import state_dict_of
 
@@ -48,12 +50,16 @@ def load_checkpoint(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]
     return state_dict, ours
 
 
-def pack_progress(progress: Progress) -> dict[str, Any]:
-    packed = {field.name: getattr(progress, field.name) for field in fields(progress)}
-    return packed | {name: packed[name]._asdict() for name in _STATES}
+def pack_progress(progress: Progress, clients: Sequence[Client]) -> dict[str, Any]:
+    """All that a resumed run needs in order to go on as if it had never stopped."""
+    server = vars(progress.state) | {name: getattr(progress.state, name)._asdict() for name in _STATES}
+    states = {client.shard.name: list(client.state) for client in clients if client.state.trained_round}
+    run = {name: value for name, value in vars(progress).items() if name != "state"}
+    return run | {"server": server, "clients": states}
 
 
-def unpack_progress(packed: dict[str, Any]) -> Progress:
-    unpacked: dict[str, Any] = {name: ModelState(**packed[name]) for name in _STATES}
-    unpacked["history"] = [json.loads(entry) if isinstance(entry, str) else entry for entry in packed["history"]]
-    return Progress(**packed | unpacked)
+def unpack_progress(packed: dict[str, Any]) -> tuple[Progress, dict[str, ClientState]]:
+    server = from_stored(ServerState, packed["server"] | {n: ModelState(**packed["server"][n]) for n in _STATES})
+    history = [json.loads(entry) if isinstance(entry, str) else entry for entry in packed["history"]]
+    states = {name: ClientState(*state) for name, state in packed["clients"].items()}
+    return from_stored(Progress, packed | {"state": server, "history": history}), states

@@ -13,13 +13,14 @@ import numpy as np
 import torch
 
 from fedlightning.datamodules.clients import Clients
+from fedlightning.datamodules.shard import targets
 from fedlightning.dataset import Split
 from fedlightning.detection.card import category_texts, model_card
 from fedlightning.detection.detector import CARD, NETWORK, Detector
 from fedlightning.detection.validation import Validation
 from fedlightning.errors import UserError, require
 from fedlightning.models import Classifier
-from fedlightning.models.foreign import unwrapped
+from fedlightning.models.lightning_module import unwrapped
 from fedlightning.runs.trained import TrainedRun
 from fedlightning.telemetry import switch_off_telemetry
 
@@ -98,7 +99,9 @@ def _validate(trained: TrainedRun, detector: Detector, metrics: dict[str, Any], 
     rows = np.flatnonzero(clients.dataset.split == Split.VALIDATION)
     if not len(rows):
         return Validation(guesses=stored.guesses, note="The run has no validation samples.")
-    is_attack = clients.targets(manifest.classes) != manifest.classes.index(manifest.benign)
+    is_attack = targets(clients.dataset.label, manifest.classes, clients.dataset.windows) != manifest.classes.index(
+        manifest.benign
+    )
     if client is not None:
         names = clients.dataset.client
         its_rows = rows[names.codes[rows] == names.names.index(client)]
@@ -115,7 +118,7 @@ def _original_clients(trained: TrainedRun) -> Clients | None:
         clients = settings.deal(settings.data.load(settings.seed))
     except (UserError, OSError):
         return None
-    return clients if clients.digest == trained.facts["data"] else None
+    return clients if clients.digest == trained.metadata["data"] else None
 
 
 def _as_onnx(model: Classifier) -> bytes:

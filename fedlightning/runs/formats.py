@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from fedlightning.errors import UserError, require
 
 RUN_FORMAT = 1
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 STUDY_FORMAT = 1
 DETECTOR_FORMAT = 1
 INSPECTION_FORMAT = 1

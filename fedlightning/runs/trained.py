@@ -8,34 +8,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedlightning.config.files import Overrides, read_yaml
-from fedlightning.config.reading import resolve_config
+from fedlightning.config.files import Overrides, as_flags, changed_settings, read_yaml
+from fedlightning.config.reading import resolve_config, with_defaults
 from fedlightning.config.settings import Config
-from fedlightning.datamodules.shard import Encoder
 from fedlightning.datamodules.sources import Table
-from fedlightning.datamodules.wrapped import AsGiven
-from fedlightning.dataset import BENIGN
+from fedlightning.dataset import benign_class
 from fedlightning.detection.detector import Detector, Manifest
 from fedlightning.errors import UserError, require
+from fedlightning.federation.encoders import Encoder, Unscaled, encoder_from_state
 from fedlightning.models import Classifier
 from fedlightning.runs.checkpoint import load_checkpoint
 from fedlightning.runs.folder import RunFolder
+from fedlightning.runs.migrations import kept_settings
 from fedlightning.strategies import ModelState
 from fedlightning.tables.encoding import TableEncoder
 from fedlightning.tables.schema import Schema
 from fedlightning.traffic.windows.extract import WindowSettings
-from fedlightning.traffic.windows.scaling import WindowScaler
 from fedlightning.training.step import state_dict_of
-
-_BENIGN_NAMES = (BENIGN, "normal", "0")
 
 
 @dataclass(frozen=True)
 class TrainedRun:
     folder: RunFolder
     settings: Config
-    resolved: dict[str, Any]
-    facts: dict[str, Any]
+    changes: dict[str, str]  # that the overrides make, in words by key
+    metadata: dict[str, Any]
     encoder: Encoder
     model: Classifier
 
@@ -46,17 +43,14 @@ class TrainedRun:
         folder = RunFolder(Path(run))
         require(folder.config.is_file(), f"{run} is not a run folder: it has no config.yaml. Give one that fit wrote.")
         stored: dict[str, Any] = read_yaml(folder.config) | {"callbacks": [], "loggers": []}
-        settings, resolved = resolve_config(stored, overrides, allow_import, folder.config)
-        require(not settings.reference, f"{run} is a run of a reference model, which is scored but not stored.")
-        state_dict, facts = load_checkpoint(folder.checkpoint("best"))
-        encoder: Encoder
-        if "input_shape" in facts["encoder"]:
-            encoder = AsGiven(tuple(facts["encoder"]["input_shape"]))
-        else:
-            encoder = (
-                WindowScaler(**facts["encoder"]) if facts["windows"] else TableEncoder.from_state(facts["encoder"])
-            )
-        model = settings.build_model(encoder.shape, facts["classes"])
+        require(not stored.get("reference"), f"{run} is a run of a reference model, which is scored but not stored.")
+        state_dict, metadata = load_checkpoint(folder.checkpoint("best"))
+        kept = kept_settings(stored, metadata)
+        settings, resolved = resolve_config(
+            stored, [*as_flags(kept), *as_flags(overrides)], allow_import, folder.config
+        )
+        encoder = encoder_from_state(metadata["encoder"])
+        model = settings.build_model(encoder.shape, metadata["classes"])
         if client is not None:
             own = own_models(folder)
             require(
@@ -70,17 +64,20 @@ class TrainedRun:
             model.load_state_dict(state_dict)
         except RuntimeError as error:
             raise UserError(f"The model settings do not fit the checkpoint in {run}. Restore them.") from error
-        return cls(folder, settings, resolved, facts, encoder, model.eval())
+        return cls(
+            folder, settings, changed_settings(with_defaults(stored), resolved, kept), metadata, encoder, model.eval()
+        )
 
     def detector(self, benign: str | None = None) -> Detector:
         """The model as a detector that runs on torch."""
-        source, classes, encoder = self.settings.data, self.facts["classes"], self.encoder
+        source, classes, encoder = self.settings.data, self.metadata["classes"], self.encoder
         require(
-            not isinstance(encoder, AsGiven), "A detector cannot make the inputs that a data module gave the model."
+            not isinstance(encoder, Unscaled), "A detector cannot make the inputs that a data module gave the model."
         )
-        wanted = [benign.casefold()] if benign else _BENIGN_NAMES
-        harmless = [name for key in wanted for name in classes if name.casefold() == key]
-        require(bool(harmless), f"Name the class that is no attack with --benign: one of {', '.join(classes)}.")
+        named = (name for name in classes if name.casefold() == (benign or "").casefold())
+        harmless = next(named, None) if benign else benign_class(classes)
+        if harmless is None:
+            raise UserError(f"Name the class that is no attack with --benign: one of {', '.join(classes)}.")
         window, table = getattr(source, "window", None), None
         if isinstance(encoder, TableEncoder):
             kinds = ["category" if name in encoder.categorical else "log" for name in encoder.columns]
@@ -94,7 +91,7 @@ class TrainedRun:
             features = [{"name": name, "kind": known.get(name, "plain")} for name in encoder.state()["columns"]]
         settings = asdict(window) if isinstance(window, WindowSettings) else None
         manifest = Manifest(
-            classes, harmless[0], features, encoder.state(), settings, table, self.facts["simulated"], []
+            classes, harmless, features, encoder.state(), settings, table, self.metadata["simulated"], []
         )
 
         @torch.no_grad()

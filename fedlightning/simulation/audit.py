@@ -15,7 +15,7 @@ _LARGEST_LOG = 1000.0  # stands for infinity
 
 def audit(clients: Clients) -> dict[str, Any]:
     """Conflicting labels, and the test accuracy of three shortcuts that are learnt from the training samples."""
-    dataset, y = clients.dataset, clients.targets(clients.classes)
+    dataset, y = clients.dataset, clients.targets
     train, validation, test = (
         np.flatnonzero(dataset.split == split) for split in (Split.TRAIN, Split.VALIDATION, clients.test_split)
     )

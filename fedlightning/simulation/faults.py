@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from fedlightning.errors import require
 from fedlightning.seeds import Purpose, generator
 from fedlightning.strategies import ModelState, Update
+from fedlightning.training.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,11 @@ class Faults:
         if drops < self.dropout:
             return 0
         return 1 + int(share * (planned - 1)) if lags < self.stragglers else planned
+
+    def task(self, task: Task, epochs: int, bad: bool) -> Task:
+        """What a client makes of its task."""
+        settings = task.settings if epochs == task.settings.epochs else replace(task.settings, epochs=epochs)
+        return task._replace(settings=settings, flips_labels=bad and self.behaviour == "flip_labels")
 
     def sent(self, update: Update, start: ModelState, seed: int) -> Update:
         """What a bad client makes of its update."""

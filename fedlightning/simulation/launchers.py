@@ -1,6 +1,7 @@
 """Whether torchrun or SLURM's srun started this process as one of a run's ranks."""
 
 import os
+import sys
 from typing import Literal, NamedTuple
 
 from fedlightning.errors import require
@@ -10,6 +11,7 @@ class Launch(NamedTuple):
     launcher: Literal["torchrun", "srun"]
     rank: int
     ranks: int
+    local_rank: int
     local_ranks: int
 
 
@@ -17,17 +19,20 @@ def outside_launch() -> Launch | None:
     """None for a lone process, which starts its own ranks. Only srun, and no batch script, has a step's variables."""
     number = {name: int(value) for name, value in os.environ.items() if value.isdecimal()}
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        launch = Launch("torchrun", number["RANK"], number["WORLD_SIZE"], number["LOCAL_WORLD_SIZE"])
-        machines = number.get("GROUP_WORLD_SIZE", 1)
+        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        launch = Launch("torchrun", *(number[name] for name in names))
     elif "SLURM_STEP_NUM_TASKS" in number:
-        ranks, machines = number["SLURM_STEP_NUM_TASKS"], number["SLURM_STEP_NUM_NODES"]
-        launch = Launch("srun", number["SLURM_PROCID"], ranks, ranks // machines)
-        require(
-            ranks == 1 or "SLURM_NTASKS_PER_NODE" in os.environ, "Give srun --ntasks-per-node, in place of --ntasks."
-        )
+        rank, ranks = number.get("SLURM_PROCID", 0), number["SLURM_STEP_NUM_TASKS"]
+        if "SLURM_PTY_PORT" in os.environ:  # `srun --pty bash`: only its first task has the shell
+            require(
+                rank == 0,
+                "To start ranks with srun, leave out --pty and, in an interactive shell, unset SLURM_PTY_PORT.",
+            )
+            return None
+        machines = number.get("SLURM_STEP_NUM_NODES", 1)
+        launch = Launch("srun", rank, ranks, number.get("SLURM_LOCALID", 0), -(-ranks // machines))
     else:
         return None
-    require(launch.local_ranks * machines == launch.ranks, "Start the same number of processes on every machine.")
     return launch if launch.ranks > 1 else None
 
 
@@ -35,3 +40,7 @@ def leads() -> bool:
     """Whether this process speaks for the run, and writes its folder."""
     launch = outside_launch()
     return launch is None or launch.rank == 0
+
+
+def require_system_that_trains() -> None:
+    require(sys.platform != "win32", "Training needs Linux or macOS. On Windows, run this command in WSL.")

@@ -1,6 +1,10 @@
-"""The processes of a run on one machine. None outlives the one that started it, and a failed rank ends them all."""
+"""Worker processes, for a run's ranks and a sweep's runs. None outlives the one that started it.
+
+Unlike in the standard pools, a worker that dies or hangs takes only its own task along.
+"""
 
 import copyreg
+import ctypes
 import io
 import logging
 import multiprocessing
@@ -11,10 +15,11 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import psutil
@@ -22,113 +27,136 @@ import torch
 
 from fedlightning.display import console
 from fedlightning.errors import RunFailed, UserError
-from fedlightning.simulation import watchdog
+from fedlightning.simulation.watchdog import TICK_SECONDS, Watchdog
+from fedlightning.training import heartbeat
 
 log = logging.getLogger("fedlightning")
 
+Task = Callable[[int], object]  # it gets its worker's number
 _GRACE_SECONDS = 3  # for the rank that really failed to be seen first
+_PR_SET_PDEATHSIG = 1
 
 
-def start_method(threads: int) -> Literal["fork", "spawn"]:
-    """Forking saves each process seconds of imports, but is not safe beside CUDA or on macOS.
+def run_tasks(
+    tasks: Mapping[str, Task], workers: int, threads: int, timeout_seconds: float | None = None
+) -> Generator[tuple[str, Exception | None]]:
+    """Do the tasks in order, each on the first free worker. Gives each one's name as it ends, and its failure."""
+    waiting, busy = deque(tasks), dict[_Worker, str]()
+    idle = deque[_Worker]()
+    try:
+        idle.extend(_Worker(tasks, number, threads, timeout_seconds) for number in range(min(workers, len(tasks))))
+        while waiting or busy:
+            while waiting and idle:
+                worker = idle.popleft()
+                busy[worker] = waiting.popleft()
+                worker.pipe.send(busy[worker])
+            ready = wait([worker.pipe for worker in busy], TICK_SECONDS)
+            for worker, name in list(busy.items()):
+                if worker.pipe in ready or worker.process.exitcode is not None:
+                    failure = worker.outcome(name)
+                elif how := worker.watchdog.hangs():
+                    failure = RunFailed(f"{name} {how}.")
+                    worker.kill()
+                else:
+                    continue
+                yield name, failure
+                del busy[worker]
+                if worker.process.is_alive():
+                    idle.append(worker)
+                elif waiting:
+                    idle.append(_Worker(tasks, worker.number, threads, timeout_seconds))
+        for worker in idle:  # lets the threads of a user's logger finish
+            with suppress(ConnectionError):
+                worker.pipe.send(None)
+        for worker in idle:
+            worker.process.join()
+    finally:
+        for worker in (*idle, *busy):
+            worker.kill()
 
-    A forked process must also keep to one thread: OpenMP would wait for ever for its parent's.
-    """
-    return "fork" if sys.platform == "linux" and threads == 1 and not torch.cuda.device_count() else "spawn"
+
+class _Worker:
+    def __init__(self, tasks: Mapping[str, Task], number: int, threads: int, timeout_seconds: float | None) -> None:
+        # Forking saves seconds of imports, but is not safe beside CUDA or on macOS. A forked process must also keep
+        # to one thread: OpenMP would wait for ever for its parent's.
+        forks = sys.platform == "linux" and threads == 1 and not torch.cuda.device_count()
+        context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+        self.number, self.heartbeat, (self.pipe, theirs) = number, context.RawValue(heartbeat.Heartbeat), context.Pipe()
+        arguments = _ByValue(tasks), number, threads, self.heartbeat, theirs, log.getEffectiveLevel()
+        self.process = context.Process(target=_serve, args=arguments)
+        self.process.start()
+        theirs.close()
+        self.watchdog = Watchdog(self.heartbeat, self.process.pid, timeout_seconds)
+
+    def outcome(self, name: str) -> Exception | None:
+        with suppress(EOFError, ConnectionError):
+            if self.pipe.poll():
+                return self.pipe.recv()
+        self.process.join()
+        status = self.process.exitcode
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+        hint = " It may have run out of memory." if status == -signal.SIGKILL else ""
+        return RunFailed(f"{name} {how} {self.heartbeat}.{hint}")
+
+    def kill(self) -> None:
+        """With any compiler or worker that it started."""
+        if self.process.is_alive():
+            with suppress(psutil.Error):
+                for child in psutil.Process(self.process.pid).children(recursive=True):
+                    child.kill()
+            self.process.kill()
+        self.process.join()
 
 
-def follow_parent() -> None:
+def _serve(
+    tasks: Mapping[str, Task], number: int, threads: int, beat: heartbeat.Heartbeat, pipe: Connection, level: int
+) -> None:
+    _follow_parent()
+    torch.set_num_threads(threads)
+    heartbeat.current = beat
+    if not log.hasHandlers():  # a spawned process starts without any
+        log.addHandler(console())
+        log.setLevel(level)
+    while (name := pipe.recv()) is not None:
+        failure: Exception | None = None
+        try:
+            heartbeat.mark("starting", round_number=0)
+            tasks[name](number)
+        except (UserError, RunFailed) as error:
+            failure = error
+        except OSError as error:
+            failure = UserError(f"{name} failed {beat}: {error}")
+        except Exception as error:
+            if beat.waits:
+                time.sleep(_GRACE_SECONDS)
+            summary = " ".join(f"{type(error).__name__}: {error}".splitlines())
+            failure = RunFailed(f"{traceback.format_exc()}{name} failed {beat}: {summary}")
+        pipe.send(failure)
+
+
+def _follow_parent() -> None:
     """Leave Ctrl-C to the parent process, and end when it ends, however that happens."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGKILL)  # type: ignore[attr-defined]
+    if sys.platform == "linux":  # this also ends a process that is stopped
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     parent = multiprocessing.parent_process()
     assert parent
 
-    def end_with_it() -> None:  # where the kernel does not, as on macOS
+    def end_with_it() -> None:
         parent.join()
         os._exit(1)
 
     threading.Thread(target=end_with_it, daemon=True).start()
 
 
-def end(process: Any) -> None:
-    """Kill the process, with any compiler or worker that it started."""
-    if process.is_alive():
-        with suppress(psutil.Error):
-            for child in psutil.Process(process.pid).children(recursive=True):
-                child.kill()
-        process.kill()
-    process.join()
-
-
-def supervise(function: Callable[[int], None], ranks: int, threads: int, timeout_seconds: float | None) -> None:
-    """Call the function with each rank's number, in a process of its own, and wait for all."""
-    context: Any = multiprocessing.get_context(start_method(threads))
-    running: dict[int, tuple[Any, Connection, watchdog.Watch]] = {}
-    try:
-        for rank in range(ranks):
-            shared, (ours, theirs) = context.RawValue(watchdog.Pulse), context.Pipe(duplex=False)
-            process = context.Process(
-                target=_run_rank, args=(_ByValue(function), rank, shared, theirs, log.getEffectiveLevel())
-            )
-            process.start()
-            theirs.close()
-            running[rank] = process, ours, watchdog.Watch(shared, process.pid, timeout_seconds)
-        while running:
-            ready = wait([pipe for _, pipe, _ in running.values()], watchdog.TICK_SECONDS)
-            for rank, (process, pipe, watch) in list(running.items()):
-                if pipe in ready or process.exitcode is not None:
-                    _require_success(rank, process, pipe, watch.pulse)
-                    process.join()
-                    del running[rank]
-                elif how := watch.hangs():
-                    raise RunFailed(f"Rank {rank} {how}.")
-    finally:
-        for process, *_ in running.values():
-            end(process)
-
-
-def _require_success(rank: int, process: Any, pipe: Connection, last: watchdog.Pulse) -> None:
-    with suppress(EOFError):
-        if pipe.poll():
-            if (failure := pipe.recv()) is not None:
-                raise failure
-            return
-    process.join()
-    how = f"was killed by {signal.Signals(-process.exitcode).name}" if process.exitcode < 0 else "ended early"
-    raise RunFailed(f"Rank {rank} {how} {last}." + " It may have run out of memory." * (process.exitcode == -9))
-
-
-def _run_rank(function: Callable[[int], None], rank: int, shared: watchdog.Pulse, pipe: Connection, level: int) -> None:
-    follow_parent()
-    watchdog.own = shared
-    if not log.hasHandlers():  # a spawned process starts without any
-        log.addHandler(console())
-        log.setLevel(level)
-    try:
-        function(rank)
-        pipe.send(None)
-    except (UserError, OSError) as error:
-        pipe.send(UserError(str(error) if isinstance(error, UserError) else f"Rank {rank} failed {shared}: {error}"))
-    except Exception:
-        time.sleep(_GRACE_SECONDS * shared.waits)
-        pipe.send(RunFailed(f"{traceback.format_exc()}Rank {rank} failed {shared}."))
-
-
-class _ByValue:
+class _ByValue(dict[str, Task]):
     """Gives a spawned process a copy. torch would share its tensors' memory, and all ranks would train one model."""
-
-    def __init__(self, function: Callable[[int], None]) -> None:
-        self.function = function
-
-    def __call__(self, rank: int) -> None:
-        self.function(rank)
 
     def __reduce__(self) -> Any:
         content = io.BytesIO()
         pickler = pickle.Pickler(content, protocol=5)
         pickler.dispatch_table = copyreg.dispatch_table | {np.memmap: _by_file}
-        pickler.dump(self.function)
+        pickler.dump(dict(self))
         return pickle.loads, (content.getvalue(),)
 
 

@@ -1,6 +1,5 @@
-"""What a rank is doing, where a supervisor can read it: to name it when the rank fails, and to tell if it hangs."""
+"""Telling from a rank's heartbeat whether it hangs."""
 
-import ctypes
 import os
 import signal
 import threading
@@ -11,73 +10,38 @@ from typing import Any
 import psutil
 
 from fedlightning.errors import RunFailed
+from fedlightning.training import heartbeat
 
 TICK_SECONDS = 0.5
 IDLE_SECONDS = 15  # without progress or processor time, while a rank should be computing
-_WORKING, _COMPUTING, _WAITING = range(3)
 
 
-class Pulse(ctypes.Structure):
-    _fields_ = (
-        ("beats", ctypes.c_int64),
-        ("round", ctypes.c_int),
-        ("kind", ctypes.c_int),
-        ("task", ctypes.c_char * 240),
-    )
-
-    def __str__(self) -> str:
-        where = f"in round {self.round}, " * (self.round > 0)
-        return f"{where}while {self.task.decode(errors='replace') or 'starting'}"
-
-    @property
-    def waits(self) -> bool:
-        return bool(self.kind == _WAITING)
-
-
-own = Pulse()  # a supervised rank replaces it with one in shared memory
-
-
-def mark(task: str, computing: bool = False, round_number: int | None = None) -> None:
-    """A sign of progress. A task that is not `computing` may also sleep, as on a lock, a disk or a compiler."""
-    own.task, own.kind = task.encode(errors="replace")[:239], _COMPUTING if computing else _WORKING
-    own.round = own.round if round_number is None else round_number
-    own.beats += 1
-
-
-@contextmanager
-def waiting() -> Iterator[None]:
-    """For other ranks, which may take as long as they make progress. An error leaves the rank marked as waiting."""
-    before, own.kind = own.kind, _WAITING
-    yield
-    own.kind, own.beats = before, own.beats + 1
-
-
-class Watch:
+class Watchdog:
     """Looks at a rank once a tick. It counts ticks, so that a suspended machine or job does not seem to hang."""
 
-    def __init__(self, pulse: Pulse, pid: int, timeout_seconds: float | None) -> None:
-        self.pulse, self.process, self.timeout_seconds = pulse, psutil.Process(pid), timeout_seconds
+    def __init__(self, beat: heartbeat.Heartbeat, pid: int, timeout_seconds: float | None) -> None:
+        self.heartbeat, self.process, self.timeout_seconds = beat, psutil.Process(pid), timeout_seconds
         self.beats, self.cpu_seconds, self.silent_seconds, self.idle_seconds = -1, 0.0, 0.0, 0.0
 
     def hangs(self) -> str | None:
         """How the rank hangs, if it does."""
         cpu_seconds, status = sum(self.process.cpu_times()[:2]), self.process.status()
-        silent = self.pulse.beats == self.beats
+        silent = self.heartbeat.beats == self.beats
         asleep = status == psutil.STATUS_SLEEPING and cpu_seconds - self.cpu_seconds < TICK_SECONDS / 10
-        idle = status == psutil.STATUS_STOPPED or (asleep and self.pulse.kind == _COMPUTING)
-        self.beats, self.cpu_seconds = self.pulse.beats, cpu_seconds
-        self.idle_seconds = (self.idle_seconds + TICK_SECONDS) * (silent and idle)
-        self.silent_seconds = (self.silent_seconds + TICK_SECONDS) * (silent and not self.pulse.waits)
+        idle = status == psutil.STATUS_STOPPED or (asleep and self.heartbeat.kind == heartbeat.COMPUTING)
+        self.beats, self.cpu_seconds = self.heartbeat.beats, cpu_seconds
+        self.idle_seconds = self.idle_seconds + TICK_SECONDS if silent and idle else 0.0
+        self.silent_seconds = self.silent_seconds + TICK_SECONDS if silent and not self.heartbeat.waits else 0.0
         if self.timeout_seconds and (self.idle_seconds >= IDLE_SECONDS or self.silent_seconds >= self.timeout_seconds):
-            return f"hangs {self.pulse}: it has made no progress for {self.silent_seconds or IDLE_SECONDS:.0f} s"
+            return f"hangs {self.heartbeat}: it has made no progress for {self.silent_seconds or IDLE_SECONDS:.0f} s"
         return None
 
 
 @contextmanager
 def watched(rank: int, timeout_seconds: float | None) -> Iterator[None]:
     """Supervise a rank that runs in this process: say where it fails, and interrupt it if it hangs."""
-    mark("starting", round_number=0)
-    watch, done, verdict = Watch(own, os.getpid(), timeout_seconds), threading.Event(), list[str]()
+    heartbeat.mark("starting", round_number=0)
+    watch, done, verdict = Watchdog(heartbeat.current, os.getpid(), timeout_seconds), threading.Event(), list[str]()
 
     def look() -> None:
         while not done.wait(TICK_SECONDS):
@@ -97,7 +61,7 @@ def watched(rank: int, timeout_seconds: float | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        error.add_note(f"Rank {rank} failed {own}.")
+        error.add_note(f"Rank {rank} failed {heartbeat.current}.")
         raise
     finally:
         done.set()

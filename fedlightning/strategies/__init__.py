@@ -7,11 +7,20 @@ from fedlightning.strategies.fedbn import FedBN
 from fedlightning.strategies.flad import FLAD
 from fedlightning.strategies.robust import Krum, Median, MultiKrum, NormClipping, TrimmedMean
 from fedlightning.strategies.server_steps import FedAdagrad, FedAdam, FedAvgM, FedYogi
-from fedlightning.strategies.strategy import Aggregate, ModelState, Strategy, Update, Workload, weighted_mean
+from fedlightning.strategies.strategy import (
+    Aggregate,
+    ClientStep,
+    ModelState,
+    Strategy,
+    Update,
+    Workload,
+    weighted_mean,
+)
 
 __all__ = [
     "FLAD",
     "Aggregate",
+    "ClientStep",
     "DynamicWeights",
     "FedAdagrad",
     "FedAdam",

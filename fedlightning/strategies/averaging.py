@@ -39,7 +39,7 @@ class FedAvg(Strategy):
 
     def require_below(self, limit: float, *names: str) -> None:
         for name in names:
-            value, most = getattr(self, name), f" and below {limit}" * (limit < math.inf)
+            value, most = getattr(self, name), f" and below {limit}" if limit < math.inf else ""
             require(0 <= value < limit, f"strategy.{name} is {value}; it must be at least 0{most}.")
 
 

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fedlightning.strategies.averaging import FedAvg, Uniform
-from fedlightning.strategies.strategy import Aggregate, ModelState, Update
+from fedlightning.strategies.strategy import Aggregate, ClientStep, Memory, ModelState, Update
 
 
 @dataclass
@@ -43,7 +44,6 @@ class Scaffold(Uniform):
     server_learning_rate: float = 1.0
     clients: int = field(default=0, init=False, repr=False)
     shared: Tensor = field(init=False, repr=False)
-    variates: dict[int, Tensor] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,11 +51,17 @@ class Scaffold(Uniform):
 
     def prepare(self, model: nn.Module, clients: int, per_round: int) -> None:
         super().prepare(model, clients, per_round)
-        self.clients, self.variates = clients, {}
+        self.clients = clients
         self.shared = torch.zeros_like(nn.utils.parameters_to_vector(model.parameters()), dtype=torch.float64)
 
+    def client_steps(self, model: nn.Module) -> list[ClientStep]:
+        return [*super().client_steps(model), ControlVariate()]
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"shared": self.shared}
+
     def correction(self, client: int) -> Tensor:
-        return self.shared - self.variates.get(client, 0.0)
+        return self.shared
 
     def message_bytes(self, state: ModelState) -> int:
         return super().message_bytes(state) + state.weights.nbytes
@@ -63,9 +69,20 @@ class Scaffold(Uniform):
     def aggregate(self, current: ModelState, previous: ModelState, updates: Sequence[Update]) -> Aggregate:
         for update in updates:
             if update.gradient is not None:
-                change = update.gradient.double() - self.variates.get(update.client, 0.0)
-                self.shared, self.variates[update.client] = self.shared + change / self.clients, update.gradient
+                self.shared = self.shared + update.gradient / self.clients
         return super().aggregate(current, previous, updates)
 
     def server_step(self, current: Tensor, combined: Tensor) -> Tensor:
         return current + self.server_learning_rate * (combined.double() - current)
+
+
+class ControlVariate(ClientStep):
+    """The client keeps its variate, and sends its change as the update's `gradient`."""
+
+    def correction(self, sent: Tensor | None, memory: Memory) -> Tensor | None:
+        return None if sent is None else sent - memory.get("variate", 0.0)
+
+    def after_training(self, update: Update, memory: Memory) -> tuple[Update, Memory]:
+        assert update.gradient is not None
+        change = update.gradient.double() - memory.get("variate", 0.0)
+        return update._replace(gradient=change), {**memory, "variate": update.gradient}

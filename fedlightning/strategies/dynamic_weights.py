@@ -1,14 +1,17 @@
 """FedDynST's aggregation, equations 1 to 3."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedlightning.strategies.averaging import FedAvg
 from fedlightning.strategies.strategy import Aggregate, ModelState, Update, weighted_mean
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -24,12 +27,20 @@ class DynamicWeights(FedAvg):
     compare: Literal["weights", "differences"] = "weights"
     loss: Literal["cross_entropy", "total"] = "cross_entropy"
 
+    def prepare(self, model: nn.Module, clients: int, per_round: int) -> None:
+        super().prepare(model, clients, per_round)
+        if self.loss not in (names := getattr(model, "loss_names", [self.loss])):
+            log.info("The model has no loss called %s, so dynamic weights rank by its first, %s.", self.loss, names[0])
+
     def combine(self, current: ModelState, previous: ModelState, updates: Sequence[Update]) -> Aggregate:
         agreement = torch.stack([self._agreement(update.state, current, previous) for update in updates])
-        standing = _standing(torch.tensor([update.losses[self.loss] for update in updates], dtype=torch.float64))
+        standing = _standing(torch.tensor([self.ranked_loss(update) for update in updates], dtype=torch.float64))
         quality = 0.5 * agreement + 0.5 * standing  # equation 3
         state, figures = weighted_mean(current, updates, quality)
         return Aggregate(state, {"A": agreement, "L": standing, "Q": quality} | figures)
+
+    def ranked_loss(self, update: Update) -> float:
+        return update.losses.get(self.loss, next(iter(update.losses.values())))
 
     def _agreement(self, client: ModelState, current: ModelState, previous: ModelState) -> Tensor:
         """Equation 1. It is 1 where the global model gives no direction, as its difference in the first round."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -28,6 +29,9 @@ class FedAvgM(FedAvg):
         super().__post_init__()
         self.require_positive("server_learning_rate")
         self.require_below(1, "server_momentum")
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"momentum": self.momentum}
 
     def server_step(self, current: Tensor, combined: Tensor) -> Tensor:
         self.momentum = self.server_momentum * self.momentum + (combined.double() - current)
@@ -58,6 +62,9 @@ class FedAdagrad(FedAvg):
             self.require_positive("server_learning_rate")
         self.require_positive("tau")
         self.require_below(1, "beta_1")
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"first": self.first, "second": self.second, "rounds": self.rounds}
 
     def server_step(self, current: Tensor, combined: Tensor) -> Tensor:
         change = combined.double() - current

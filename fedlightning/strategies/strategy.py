@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+Memory = Mapping[str, Tensor]  # what a client remembers from round to round
+
 
 class ModelState(NamedTuple):
     """A model's values: all trainable weights as one vector, and its stored buffers by name."""
@@ -33,10 +35,15 @@ class Update(NamedTuple):
     steps: int = 0
     client: int = -1
     gradient: Tensor | None = None  # its mean over the steps, if the strategy corrects it
+    logged: Mapping[str, float] = {}  # what a LightningModule gave to `self.log`
 
     @property
     def finite(self) -> bool:
-        tensors = [self.state.weights, *self.state.buffers.values()]
+        tensors = [
+            self.state.weights,
+            *self.state.buffers.values(),
+            *([] if self.gradient is None else [self.gradient]),
+        ]
         return all(map(math.isfinite, self.losses.values())) and all(bool(t.isfinite().all()) for t in tensors)
 
 
@@ -54,14 +61,45 @@ class Aggregate(NamedTuple):
     figures: dict[str, Tensor]
 
 
-class Strategy(ABC):
-    """A way to run the server. Every rank runs a copy, so it must draw on nothing but its arguments and attributes.
+class ClientStep:
+    """A strategy's part on the client. It holds no state: each client gives it its own `memory`."""
 
-    A checkpoint holds the attributes that are tensors, arrays, model states, plain values, or lists and dicts of them.
-    """
+    personalises = False  # whether `own_model` gives another model than the shared one
+
+    def own_model(self, shared: ModelState, memory: Memory) -> ModelState:
+        """The model that the client starts a round from and is judged by."""
+        return shared
+
+    def correction(self, sent: Tensor | None, memory: Memory) -> Tensor | None:
+        """What the client adds to each gradient, given what the server sent for that."""
+        return sent
+
+    def after_training(self, update: Update, memory: Memory) -> tuple[Update, Memory]:
+        """What the client sends, and its next memory."""
+        return update, memory
+
+
+class Strategy(ABC):
+    """A way to run the server. Every rank runs a copy, so it must draw on nothing but its arguments and its state."""
 
     def prepare(self, model: nn.Module, clients: int, per_round: int) -> None:  # noqa: B027
         """Before the run: set up state, or refuse a setting that cannot work."""
+
+    def client_steps(self, model: nn.Module) -> list[ClientStep]:
+        """What clients do beside training, and remember."""
+        return []
+
+    def state_dict(self) -> dict[str, Any]:
+        """What changes during a run, for the checkpoints. Without your own, they hold all attributes."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """After `prepare`, on a resume."""
+        vars(self).update(state)
+
+    def replaces(self, method: str) -> bool:
+        """Whether this strategy has its own version of one of these methods."""
+        return getattr(type(self), method) is not getattr(Strategy, method)
 
     def choose(self, clients: Sequence[int], participation: float, rng: np.random.Generator) -> list[int]:
         """⌊participation · clients⌋ clients, at least one, drawn uniformly."""
@@ -77,7 +115,7 @@ class Strategy(ABC):
         return dict.fromkeys(chosen)
 
     def own_state(self, client: int, shared: ModelState) -> ModelState:
-        """The model that the client starts a round from and is judged by, given the global one."""
+        """The model that the server gives this client to train and to validate, given the global one."""
         return shared
 
     def proximal(self) -> float | None:
@@ -85,11 +123,11 @@ class Strategy(ABC):
         return None
 
     def correction(self, client: int) -> Tensor | None:
-        """What the client adds to each gradient. It must be a vector in every round, or never."""
+        """What the server sends this client to add to each gradient. It must be a vector in every round, or never."""
         return None
 
     def message_bytes(self, state: ModelState) -> int:
-        """What would pass each way between the server and a client in a round."""
+        """What passes each way between the server and a client in a round."""
         return state.nbytes
 
     @abstractmethod

@@ -2,11 +2,14 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from fedlightning.api import FREE_ON_RESUME, announce, fit
 from fedlightning.config.files import Overrides, as_flags, changed_settings, dump_config, find_config, read_yaml
@@ -18,11 +21,12 @@ from fedlightning.reports import report
 from fedlightning.reports.results import Results, StudyFolder, read_results
 from fedlightning.runs.folder import locked, require_unused, write_whole
 from fedlightning.runs.formats import STUDY_FORMAT, read_stored
-from fedlightning.simulation.launchers import outside_launch
+from fedlightning.runs.migrations import kept_settings
+from fedlightning.simulation.launchers import outside_launch, require_system_that_trains
+from fedlightning.simulation.processes import run_tasks
 from fedlightning.simulation.ranks import choose_devices
 from fedlightning.studies.arms import Arms
 from fedlightning.studies.study import MAX_SEEDS, Settings, read_study
-from fedlightning.studies.workers import run_tasks
 
 log = logging.getLogger(__name__)
 
@@ -46,14 +50,18 @@ def sweep(
         seeds: How many seeds to run, counting up from the base's.
         allow_import: Packages whose classes the files may name.
     """
+    require_system_that_trains()
     require(not outside_launch(), "A sweep starts its own processes, on one machine. Run it without torchrun or srun.")
     study = read_study(find_config(config), allow_import)
     seeds = study.seeds if seeds is None else seeds
     require(
         isinstance(seeds, int) and 1 <= seeds <= MAX_SEEDS, f"seeds is {seeds}; it must lie between 1 and {MAX_SEEDS}."
     )
-    settings, resolved, clients = _choose_base({str(base): {}} if base else study.bases, overrides, allow_import)
+    bases = {str(base): {}} if base else study.bases
+    settings, resolved, clients = _choose_base(bases, overrides, allow_import)
     folder = StudyFolder(Path(out or Path("logs", Path(config).stem, settings.name)))
+    if folder.base.exists() and (kept := kept_settings(read_yaml(folder.base))):
+        settings, resolved, clients = _choose_base(bases, [*as_flags(kept), *as_flags(overrides)], allow_import)
     arms = Arms(resolved, Path(config), allow_import, _begun_arms(folder))
     manifest: dict[str, Any] = {
         "format": STUDY_FORMAT,
@@ -70,7 +78,7 @@ def sweep(
     }
     fit_arm = partial(fit, folder.base, resume=True, quiet=True, allow_import=allow_import)
     tasks = {
-        folder.name_of(run): partial(fit_arm, arm | {"seed": seed, "devices": 1}, out=run.path)
+        folder.name_of(run): partial(_on_device, partial(fit_arm, arm | {"seed": seed, "devices": 1}, out=run.path))
         for name, arm in arms.folders.values()
         for seed in manifest["seeds"]
         if not (run := folder.run(name, seed)).metrics.exists()
@@ -82,7 +90,7 @@ def sweep(
     try:
         with (
             locked(folder.path, "sweep"),
-            closing(run_tasks(tasks, kind, devices, settings.threads)) as outcomes,
+            closing(run_tasks(tasks, devices, settings.threads)) as outcomes,
         ):
             _check_continues(folder, resolved, clients.digest)  # another sweep may have held the folder meanwhile
             write_whole(folder.base, dump_config(resolved).encode())
@@ -95,13 +103,22 @@ def sweep(
                 outcome = f"{name} failed: {failure}" if failure else name
                 log.info("%*d/%d  %s", len(str(len(tasks))), count, len(tasks), outcome)
                 if failure:
-                    manifest["failed"][name] = failure.splitlines()[-1]
+                    manifest["failed"][name] = str(failure).splitlines()[-1]
                     _store(folder, manifest)
             log.info("The study and its report.html are in %s", report(folder.path).parent)
     except KeyboardInterrupt:
         log.warning("Stopped. To go on, repeat the command.")
         raise
     return read_results(folder.path)
+
+
+def _on_device(run: Callable[[], object], device: int) -> None:
+    """In a worker, which keeps its GPU from run to run. Only failures are told."""
+    logging.getLogger("fedlightning").setLevel(logging.CRITICAL)
+    if (gpus := torch.cuda.device_count()) > 1:  # counting them does not start CUDA
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[device % gpus] if visible else str(device % gpus)
+    run()
 
 
 def _choose_base(

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -15,8 +15,8 @@ from fedlightning.errors import UserError
 from fedlightning.moments import signed_log
 from fedlightning.runs.formats import from_stored
 from fedlightning.tables.cells import number_name, read_number
-from fedlightning.tables.names import find_columns, listed
-from fedlightning.tables.summary import MISSING_CATEGORY, NumberSummary, count_categories
+from fedlightning.tables.names import find_columns, listed, name_key
+from fedlightning.tables.summary import MISSING_CATEGORY, ColumnSummary, NumberSummary, count_categories
 
 BOUND = 10.0
 MAX_WIDTH = 4_096
@@ -176,14 +176,24 @@ class TableEncoder:
 
     rules: tuple[_NumberRule | _CategoryRule, ...]
 
+    @staticmethod
+    def summarise(samples: Dataset, features: Sequence[Feature], settings: TableEncoding) -> list[ColumnSummary]:
+        """What a client discloses of some training rows, for each of these columns."""
+        columns = list(zip(samples.features, np.asarray(samples.x).T.copy(), strict=True))
+        if features is not samples.features:
+            by_key = {name_key(feature.name): (feature, cells) for feature, cells in columns}
+            columns = [by_key[name_key(feature.name)] for feature in features]
+        return [
+            count_categories(cells, feature.categories)
+            if feature.kind == "category"
+            else NumberSummary.of(cells, ranked=settings.scaling == "rank")
+            for feature, cells in columns
+        ]
+
     @classmethod
-    def fit(cls, clients: Iterable[Dataset], settings: TableEncoding) -> "TableEncoder":
-        """Fit to each client's training rows, which all have the same features. Only their summaries are merged."""
-        features: tuple[Feature, ...] = ()
-        summaries = []
-        for client in filter(len, clients):
-            features = client.features
-            summaries.append(_summarise(client, ranked=settings.scaling == "rank"))
+    def merge(
+        cls, summaries: Sequence[Any], shape: Sequence[int], features: Sequence[Feature], settings: TableEncoding
+    ) -> "TableEncoder":
         if not summaries:
             raise UserError("No client has a training row. Give more rows, or fewer clients.")
         encoder = cls(
@@ -279,13 +289,6 @@ class TableEncoder:
                 for rule in state["rules"]
             )
         )
-
-
-def _summarise(client: Dataset, ranked: bool) -> list[NumberSummary | Counter[str]]:
-    return [
-        count_categories(cells, feature.categories) if feature.kind == "category" else NumberSummary.of(cells, ranked)
-        for feature, cells in zip(client.features, np.asarray(client.x).T.copy(), strict=True)
-    ]
 
 
 def _total(parts: Iterable[Counter[str]]) -> Counter[str]:

@@ -9,7 +9,7 @@ import numpy as np
 from fedlightning.dataset import Names, benign_class
 from fedlightning.errors import UserError
 from fedlightning.tables.cells import MISSING, number_name, read_number
-from fedlightning.tables.names import clean, listed, name_key
+from fedlightning.tables.names import clean, listed, name_key, natural_order
 
 MAX_CLASSES = 1_000
 _BLANK_ROWS, _BLANK_SHARE = 3, 0.1  # fewer blank labels than either of these are omissions
@@ -95,7 +95,7 @@ def _merge_spellings(cells: Names, tidy: Callable[[str], str], given: dict[str, 
     for _, spelling in sorted(zip(-np.bincount(cells.codes, minlength=len(spellings)), spellings, strict=True)):
         if name_key(spelling) not in missing:
             chosen.setdefault(name_key(spelling), spelling)
-    others = sorted(set(chosen.values()) - set(given.values()), key=_natural_order)
+    others = sorted(set(chosen.values()) - set(given.values()), key=natural_order)
     codes = {name: code for code, name in enumerate(dict.fromkeys([*given.values(), *others]))}
     recode = [codes[chosen[key]] if key in chosen else -1 for key in map(name_key, spellings)]
     return Names(np.array(recode, np.int32)[cells.codes], tuple(codes))
@@ -143,8 +143,3 @@ def _typo_warnings(label: Names, stated: Collection[str]) -> list[str]:
         if keys[rare] == keys[usual] + "s"
         or (0 < rows[rare] <= _TYPO_SHARE * rows[usual] and shortened[rare] & shortened[usual])
     ]
-
-
-def _natural_order(name: str) -> tuple[str, str]:
-    """Puts 2 before 10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name_key(name)), name

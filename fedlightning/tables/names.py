@@ -1,5 +1,6 @@
 """How the names of columns, classes and categories are compared and shown."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -46,3 +47,8 @@ def find_columns(wanted: Iterable[str], names: Iterable[str], asker: str) -> lis
             f"Correct the name or the table, whose columns are {offer(absent[0], by_key.values())}."
         )
     return [by_key[name_key(name)] for name in wanted]
+
+
+def natural_order(name: str) -> tuple[str, str]:
+    """Puts 2 before 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name_key(name)), name

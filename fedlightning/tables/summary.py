@@ -39,6 +39,9 @@ class NumberSummary:
         )
 
 
+ColumnSummary = NumberSummary | Counter[str]
+
+
 def count_categories(codes: np.ndarray, categories: Sequence[str]) -> Counter[str]:
     """The rows of each category that occurs. `codes` are floats, with NaN for `MISSING_CATEGORY`."""
     found, counts = np.unique(codes, return_counts=True)

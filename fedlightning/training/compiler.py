@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fedlightning.models import Batch
 from fedlightning.runs.cache import cached_folder, private_folder
 from fedlightning.training.step import Carry, Rates, Step
+from fedlightning.training.torch_internals import compile_to_library, load_library
 
 log = logging.getLogger(__name__)
 
@@ -54,22 +55,13 @@ def _for_cpu(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
     """Ahead of time, as a library: it loads in milliseconds, where `torch.compile` takes seconds to find its cache."""
 
     def build(folder: Path) -> None:
-        from torch._inductor.utils import fresh_cache
-
         log.info("Compiling the training step. Later runs of this model take it from the cache.")
-        with (
-            fresh_cache(),  # a private folder for sources and object files, which is deleted afterwards
-            warnings.catch_warnings(action="ignore", category=FutureWarning),  # from within torch
-        ):
-            program = torch.export.export(graph, tuple(inputs))
-            torch._inductor.aoti_compile_and_package(
-                program, package_path=str(folder / "step.pt2"), inductor_configs=dict(_CPU_OPTIONS)
-            )
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from within torch
+            compile_to_library(torch.export.export(graph, tuple(inputs)), folder / "step.pt2", _CPU_OPTIONS)
 
     machine = [torch.__version__, dict(torch.cpu.get_capabilities()), torch.get_num_threads(), _CPU_OPTIONS]
     key = [graph.code, [(value.dtype, value.shape, value.stride()) for value in inputs], machine]
-    package = cached_folder("steps", key, build) / "step.pt2"
-    return torch._C._aoti.AOTIModelPackageLoader(str(package), "model", True, 1, -1).run
+    return load_library(cached_folder("steps", key, build) / "step.pt2")
 
 
 def _lift_constants(graph: fx.GraphModule) -> list[Tensor]:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fedlightning.models import Batch
 from fedlightning.training.step import Carry, Rates, Step
+from fedlightning.training.torch_internals import copy_each
 
 
 class Replay:
@@ -50,4 +51,4 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     """In one kernel for each type of number."""
     for dtype in dict.fromkeys(target.dtype for target in targets):
         if pairs := [(t, s) for t, s in zip(targets, sources, strict=True) if t.dtype == dtype and t is not s]:
-            torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+            copy_each([target for target, _ in pairs], [source for _, source in pairs])

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from fedlightning.dataset import Names, Split
+from fedlightning.dataset import Split
 
 CPU_BUDGET_BYTES = 2**29
 
@@ -20,12 +20,6 @@ class Shard(Protocol):
 
     def tensors(self, split: Split) -> tuple[Tensor, Tensor]:
         """Encoded samples and their class indices, on the CPU."""
-
-    def copied(self, split: Split) -> Tensor:
-        """For each sample, whether some client trains on an identical one."""
-
-    def labels(self, split: Split) -> Names:
-        """Each sample's label, which for an attack window is its type."""
 
 
 class ResidentShards:

@@ -112,6 +112,7 @@ def make_step(model: Classifier, optimizer: Optimizer = "adam", precision: Preci
             buffers = {name: value.clone() for name, value in carry.state.buffers.items()}  # batch norm writes to them
             values = {f"model.{name}": value for name, value in (_unflatten(weights, shapes) | buffers).items()}
             losses = torch.func.functional_call(objective, values, (batch,))
+            buffers = {name: values[f"model.{name}"] for name in buffers}  # the model may have assigned new ones
             return losses[0], (torch.stack(losses), buffers)
 
         # Unlike `torch.func.grad`, `vjp` under `no_grad` builds no graph of the backward pass.

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fedlightning.dataset import Split
-from fedlightning.simulation import watchdog
 from fedlightning.strategies import ModelState, Update
+from fedlightning.training import heartbeat
 from fedlightning.training.placement import Group
 from fedlightning.training.resident import ResidentShards
 from fedlightning.training.settings import LocalSettings
@@ -34,18 +34,22 @@ class Trainer(Protocol):
         """The updates of the groups' clients, each with a fresh optimiser."""
 
 
-def begin(data: ResidentShards, group: Group, tasks: Sequence[Task], classes: int) -> tuple[Tensor, Tensor]:
-    """The group's training samples, one client after another. Also seeds a model that draws its own random numbers."""
+def training_samples(data: ResidentShards, group: Group, tasks: Sequence[Task], classes: int) -> tuple[Tensor, Tensor]:
+    """The group's, one client after another."""
     mark_training(data, group)
-    device, (x, y) = data.device, data.get(group, Split.TRAIN)
-    own = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    own.manual_seed(tasks[0].seed + 1)
+    x, y = data.get(group, Split.TRAIN)
     if any(task.flips_labels for task in tasks):
         parts = zip(y.split([task.samples for task in tasks]), tasks, strict=True)
         y = torch.cat([(part + int(task.flips_labels)) % classes for part, task in parts])
     return x, y
 
 
+def seed_global_generator(device: torch.device, seed: int) -> None:
+    """For a model that draws its own random numbers."""
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator.manual_seed(seed + 1)
+
+
 def mark_training(data: ResidentShards, group: Group) -> None:
     names = ", ".join(repr(data.shards[client].name) for client in group)
-    watchdog.mark(f"training the client {names}", computing=True)
+    heartbeat.mark(f"training the client {names}", computing=True)

@@ -15,7 +15,7 @@ from fedlightning.training.placement import Group, group_costs, place
 from fedlightning.training.replay import Replay
 from fedlightning.training.resident import ResidentShards
 from fedlightning.training.step import Carry, Rates, Step, mean_gradient
-from fedlightning.training.tasks import Task, begin, mark_training
+from fedlightning.training.tasks import Task, mark_training, seed_global_generator, training_samples
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,9 @@ class LocalTrainer:
 
     def _train_group(self, group: Group, tasks: list[Task], rate: float, runner: Step) -> Generator[bool, None, Carry]:
         """Pauses after every few steps. Nothing here waits for the device once the samples are on it."""
-        stack, device = self.steps.path.stack, self.data.device
-        samples, carry = begin(self.data, group, tasks, len(self.model.classes)), self._fresh(tasks)
+        stack, device = self.steps.mode.stack, self.data.device
+        seed_global_generator(device, tasks[0].seed)
+        samples, carry = training_samples(self.data, group, tasks, len(self.model.classes)), self._fresh(tasks)
         lanes = [
             Lane(
                 size, local.epoch_size(size), local.batch_size, local.epochs, torch.Generator(device).manual_seed(seed)
@@ -59,7 +60,7 @@ class LocalTrainer:
             for size, local, seed, *_ in tasks
         ]
         size = lanes[0].batch_size
-        padded = bool(self.steps.fast) and self.model.ignores_padding and size <= self.steps.width
+        padded = bool(self.steps.fast) and self.steps.pads and size <= self.steps.width
         width = self.steps.width if padded else size
         if width != self.steps.width:
             runner = self.steps.eager
@@ -83,19 +84,19 @@ class LocalTrainer:
 
     def _fresh(self, tasks: list[Task]) -> Carry:
         """On the device. Idle lanes of a stack repeat its last client."""
-        stack, losses = self.steps.path.stack, len(self.model.loss_names)
+        stack, losses = self.steps.mode.stack, len(self.model.loss_names)
         alike = not tasks[0].extras and all(task.start is tasks[0].start for task in tasks)
         lanes = [Carry.start(task.start, losses, task.extras) for task in (tasks[:1] if alike else tasks)]
         columns = zip(*(lane.flat() for lane in lanes), strict=True)
         moved = ([value.to(self.data.device, non_blocking=True) for value in column] for column in columns)
         return lanes[0].like(
-            [torch.stack(own + own[-1:] * (stack - len(own))) if stack > 1 else own[0] for own in moved]
+            [torch.stack(row + row[-1:] * (stack - len(row))) if stack > 1 else row[0] for row in moved]
         )
 
     def _updates(self, carry: Carry, group: Group, tasks: Mapping[int, Task]) -> Iterator[Update]:
-        values = [(value if self.steps.path.stack > 1 else value[None]).cpu() for value in carry.flat()]
-        for client, *own in zip(group, *values, strict=False):  # the last stack may have idle lanes
-            task, lane = tasks[client], carry.like(own)
+        values = [(value if self.steps.mode.stack > 1 else value[None]).cpu() for value in carry.flat()]
+        for client, *lane_values in zip(group, *values, strict=False):  # the last stack may have idle lanes
+            task, lane = tasks[client], carry.like(lane_values)
             means, steps = (lane.loss_sums / task.settings.epoch_size(task.samples)).tolist(), int(lane.steps)
             losses = dict(zip(self.model.loss_names, means, strict=True))
             yield Update(lane.state, task.samples, losses, steps, client, mean_gradient(lane.extras, steps))

@@ -7,11 +7,18 @@ from hypothesis import strategies as st
 
 from fedlightning.datamodules.clients import Clients
 from fedlightning.datamodules.partitioners import IID, Dirichlet
-from fedlightning.datamodules.splits import SplitSettings, draw_split, sample_hashes
-from fedlightning.dataset import Split
+from fedlightning.datamodules.splits import SplitSettings, sample_hashes
+from fedlightning.dataset import Names, Split
 from fedlightning.errors import UserError
-from fedlightning.traffic.windows.scaling import WindowScaler
-from tests.samples import make_dataset
+from tests.samples import fit_encoder, make_dataset
+
+
+def draw_split(dataset, settings, seed):
+    return Clients.deal(dataset, settings, None, seed).dataset.split
+
+
+def scaler_of(clients):
+    return fit_encoder(part for shard in clients.shards(1) for part in shard.parts(Split.TRAIN))
 
 
 def test_five_percent_come_first_then_eight_to_one_to_one_for_each_client_and_label():
@@ -28,8 +35,21 @@ def test_five_percent_come_first_then_eight_to_one_to_one_for_each_client_and_la
 def test_a_flow_is_never_split_and_something_trains(samples, seed):
     groups, labels, clients = map(list, zip(*samples, strict=True))
     split = draw_split(make_dataset(labels, clients, groups), SplitSettings(), seed)
-    assert len(set(zip(groups, split, strict=True))) == len(set(groups))
-    assert split.min() == Split.TRAIN
+    assert len(set(zip(clients, groups, split, strict=True))) == len(set(zip(clients, groups, strict=True)))
+    assert not np.isin(np.array(groups)[split >= Split.TEST], np.array(groups)[split == Split.TRAIN]).any()
+    assert Split.TRAIN in split
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.sampled_from("wxyz"), st.sampled_from("abc")), min_size=1))
+def test_a_client_splits_and_thins_the_same_alone_as_among_others(samples):
+    groups, labels, clients = map(np.array, zip(*samples, strict=True))
+    groups, settings = groups * 1000 + [ord(name) for name in clients], SplitSettings(0.2, 0.2, 0.2, max_per_class=2)
+    together = draw_split(make_dataset(list(labels), list(clients), groups), settings, 3)
+    for name in set(clients):
+        rows = clients == name
+        alone = make_dataset(list(labels[rows]), list(clients[rows]), groups[rows])
+        other_order = Names(len(alone.label.names) - 1 - alone.label.codes, alone.label.names[::-1])
+        assert draw_split(replace(alone, label=other_order), settings, 3).tolist() == together[rows].tolist()
 
 
 def test_the_seed_draws_the_split():
@@ -76,8 +96,7 @@ def test_a_copy_in_any_clients_training_marks_a_test_sample():
     dataset = make_dataset(["benign"] * 4, ["a", "b", "b", "b"])
     dataset.x[1], dataset.split[:] = dataset.x[0], [Split.TRAIN, Split.TEST, Split.TEST, Split.TRAIN]
     clients = Clients.deal(dataset, SplitSettings(), None, 0)
-    _, shard = clients.shards(WindowScaler.fit(clients.training_sets()), clients.classes, 1)
-    assert shard.copied(Split.TEST).tolist() == [True, False]
+    assert clients.copied_in_training(clients.rows_of(Split.TEST)).tolist() == [True, False]
 
 
 def test_held_out_samples_do_not_touch_the_scaler():
@@ -85,7 +104,7 @@ def test_held_out_samples_do_not_touch_the_scaler():
     clients = Clients.deal(dataset, SplitSettings(), None, 0)
     x = np.where((clients.dataset.split == Split.TRAIN)[:, None, None], dataset.x, np.float32(1e6))
     other = Clients.deal(replace(dataset, x=x), SplitSettings(), None, 0)
-    assert WindowScaler.fit(other.training_sets()) == WindowScaler.fit(clients.training_sets())
+    assert scaler_of(other) == scaler_of(clients)
     assert other.digest != clients.digest
 
 

@@ -7,7 +7,8 @@ import pytest
 from fedlightning.datamodules.sources.table import Table
 from fedlightning.dataset import Split
 from fedlightning.errors import UserError
-from fedlightning.tables.encoding import TableEncoder, TableEncoding
+from fedlightning.tables.encoding import TableEncoding
+from tests.samples import fit_encoder
 from tests.tables.helpers import cells, load, spelled
 
 TEXT = """src,size,proto,site,label
@@ -136,7 +137,7 @@ def test_a_test_file_must_fit(tmp_path, text, message):
 def test_another_file_is_read_as_the_model_needs_it(tmp_path):
     source = Table(write(tmp_path / "t.csv", TEXT), label="label", drop=["src"])
     training = source.load(0)
-    encoder = TableEncoder.fit([training], TableEncoding())
+    encoder = fit_encoder([training], TableEncoding())
     # On its own, this file's size would be a row number, its site numbers, and its class "DOS".
     text = "LABEL,new,Site,Proto,Size\nDOS,1,north,6,1\n" + "".join(f"DOS,1,{n},6,{n}\n" for n in range(2, 40))
     other = source.for_model(write(tmp_path / "other.csv", text), encoder, training.label.names).load(0)

@@ -10,7 +10,6 @@ import pytest
 import torch
 import yaml
 from lightning import LightningDataModule, LightningModule
-from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
@@ -22,8 +21,8 @@ from fedlightning.datamodules.wrapped import DataModules
 from fedlightning.errors import UserError
 from fedlightning.models import Classifier
 from fedlightning.strategies import FedProx, Scaffold
-from tests.federation.helpers import CUDA
 from tests.test_commands import assert_same_result
+from tests.training.helpers import CUDA
 
 ROOT = Path(__file__).parents[2]
 SMALL = {"rounds": 3, "local.epochs": 2, "local.batch_size": 16, "accelerator": "cpu"}
@@ -198,7 +197,7 @@ def test_a_config_names_them_all_once_their_packages_are_allowed(tmp_path, capsy
         ({"data": DataModules(sites(), list("abcd"))}, r"gives \[2, 3\]; it must give the logits \[2, 4\]"),
         ({"data": DataModules(sites(), list("ab"))}, "between 0 and 1"),
         ({"data": Images()}, "for each client"),
-        ({"callbacks": [EarlyStopping("loss")]}, "`patience` stops a run early"),
+        ({"callbacks": [print]}, "is neither a fedlightning.callbacks.Callback"),
         ({"overrides": {"local.class_balance": 1}}, "needs a Classifier"),
     ],
 )

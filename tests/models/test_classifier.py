@@ -6,11 +6,10 @@ import torch
 
 from fedlightning.datamodules.clients import Clients
 from fedlightning.datamodules.splits import SplitSettings
-from fedlightning.dataset import WINDOW_CLASSES
+from fedlightning.dataset import WINDOW_CLASSES, Split
 from fedlightning.errors import UserError
 from fedlightning.models import FedDynST, RBTNet
-from fedlightning.traffic.windows.scaling import WindowScaler
-from tests.samples import make_dataset
+from tests.samples import fit_encoder, make_dataset
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -19,8 +18,9 @@ def test_a_stock_trainer_fits_a_model_on_a_shard(kind):
     dataset = make_dataset(["benign", "flood"] * 100)
     dataset.x[1::2] += 3
     clients = Clients.deal(dataset, SplitSettings(), None, 0)
-    encoder = WindowScaler.fit(clients.training_sets())
-    (shard,) = clients.shards(encoder, WINDOW_CLASSES, 32)
+    (shard,) = clients.shards(32)
+    encoder = fit_encoder(shard.parts(Split.TRAIN))
+    shard.use(encoder, WINDOW_CLASSES)
     torch.manual_seed(0)
     model = kind(encoder.shape, WINDOW_CLASSES)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}

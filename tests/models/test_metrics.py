@@ -6,7 +6,11 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 from fedlightning.dataset import WINDOW_CLASSES
-from fedlightning.models.metrics import Scorer, curves
+from fedlightning.models.metrics import Tally
+
+
+def score(classes, logits, y):
+    return Tally.of(logits, y).scores(classes)
 
 
 def draw(seed, classes, scale=3):
@@ -18,7 +22,7 @@ def draw(seed, classes, scale=3):
 @given(st.integers(0, 10_000), st.sampled_from([0.01, 3]))
 def test_binary_scores_equal_scikit_learn(seed, scale):
     logits, y = draw(seed, 2, scale)
-    scores, predicted = Scorer(WINDOW_CLASSES).score(logits, y), logits.argmax(1)
+    scores, predicted = score(WINDOW_CLASSES, logits, y), logits.argmax(1)
     expected = {
         "accuracy": metrics.accuracy_score(y, predicted),
         "precision": metrics.precision_score(y, predicted),
@@ -35,7 +39,7 @@ def test_binary_scores_equal_scikit_learn(seed, scale):
 @given(st.integers(0, 10_000))
 def test_multiclass_scores_equal_scikit_learn(seed):
     logits, y = draw(seed, 5)
-    scores, predicted = Scorer("abcde").score(logits, y), logits.argmax(1)
+    scores, predicted = score("abcde", logits, y), logits.argmax(1)
     assert scores["confusion"] == metrics.confusion_matrix(y, predicted).tolist()
     assert [c["support"] for c in scores["classes"].values()] == y.bincount().tolist()
     for average, found in (("macro", scores), ("weighted", scores["weighted"])):
@@ -47,19 +51,19 @@ def test_multiclass_scores_equal_scikit_learn(seed):
 
 
 def test_a_benign_only_client_has_undefined_attack_scores():
-    scores = Scorer(WINDOW_CLASSES).score(torch.tensor([[0.0, -1], [0, -2]]), torch.tensor([0, 0]))
+    scores = score(WINDOW_CLASSES, torch.tensor([[0.0, -1], [0, -2]]), torch.tensor([0, 0]))
     assert [scores[name] for name in ("precision", "recall", "f1", "auc")] == [None] * 4
     assert scores["accuracy"] == scores["balanced_accuracy"] == 1
 
 
 def test_a_class_that_neither_occurs_nor_is_predicted_is_left_out_of_the_macro_mean():
-    scores = Scorer("abc").score(torch.eye(3)[[0, 1, 1]], torch.tensor([0, 0, 1]))
+    scores = score("abc", torch.eye(3)[[0, 1, 1]], torch.tensor([0, 0, 1]))
     assert scores["f1"] == pytest.approx(2 / 3)
     assert scores["classes"]["c"] == {"support": 0, "precision": None, "recall": None, "f1": None, "auc": None}
 
 
 def test_no_samples_give_no_scores():
-    scores = Scorer("ab").score(torch.zeros(0, 2), torch.zeros(0))
+    scores = score("ab", torch.zeros(0, 2), torch.zeros(0).long())
     assert scores.pop("samples") == 0
     assert set(scores.values()) == {None}
 
@@ -69,9 +73,27 @@ def test_the_curves_pass_through_scikit_learns_points(seed):
     rng = np.random.default_rng(seed)
     y = np.r_[0, 1, rng.integers(2, size=60)]
     logit = rng.normal(y)
-    found = curves(torch.tensor(np.c_[0 * logit, logit]), torch.tensor(y), WINDOW_CLASSES)
+    found = Tally.of(torch.tensor(np.c_[0 * logit, logit]), torch.tensor(y)).curves(WINDOW_CLASSES)
     false, true, _ = metrics.roc_curve(y, logit)
     assert found["roc"][1] == pytest.approx([true[false <= rate].max() for rate in found["roc"][0]], abs=1e-4)
     precision, recall, _ = metrics.precision_recall_curve(y, logit)
     expected = [precision[recall >= level][-1] for level in found["precision_recall"][0]]
     assert found["precision_recall"][1] == pytest.approx(expected, abs=1e-4)
+
+
+@given(st.integers(0, 1000), st.sampled_from([40, 100, -100, 5000]))
+def test_the_auc_and_the_curves_keep_the_order_of_confident_samples(seed, shift):
+    logits, y = draw(seed, 2)
+    plain, shifted = (Tally.of(logits.double() + torch.tensor([0, by]), y) for by in (0, shift))
+    expected = metrics.roc_auc_score(y, logits[:, 1] - logits[:, 0])
+    assert shifted.scores(WINDOW_CLASSES)["auc"] == pytest.approx(expected)
+    assert shifted.curves(WINDOW_CLASSES) == plain.curves(WINDOW_CLASSES)
+
+
+@given(st.integers(0, 1000), st.integers(0, 33))
+def test_clients_tallies_add_up_to_the_pooled_scores(seed, cut):
+    logits, y = draw(seed, 3)
+    parts = [Tally.of(logits[rows], y[rows], exact=False) for rows in (slice(cut), slice(cut, None))]
+    summed, pooled = Tally.total(parts).scores("abc"), score("abc", logits, y)
+    assert (summed["confusion"], summed["loss"]) == (pooled["confusion"], pytest.approx(pooled["loss"]))
+    assert summed["auc"] == pytest.approx(pooled["auc"], abs=0.01)

@@ -1,11 +1,15 @@
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from fedlightning.federation.agreement import set_up_model
+from fedlightning.federation.messages import Setup
 from fedlightning.models import Batch, RBTNet
 from fedlightning.models.rbtnet import BiLSTM
+from fedlightning.training.probe import needs_of
 
 CLASSES = ("a", "b", "c")
 
@@ -32,7 +36,7 @@ def test_each_module_can_be_switched_off(switches, width):
     assert {name: hasattr(model.body, name) for name in on} == on
     batch = Batch(torch.randn(1, width), torch.tensor([2]), torch.ones(1), torch.rand(1, model.noise_width))
     assert model.loss(batch)[0].isfinite()
-    assert model.ignores_padding == (not on["resnet"])
+    assert bool(needs_of(model).whole_batches) == on["resnet"]
 
 
 @pytest.mark.parametrize(("blocks", "convolutions", "expected"), [(4, 2, 9), (2, 3, 7), (6, 1, 7)])
@@ -43,5 +47,5 @@ def test_blocks_and_convolutions_are_settings(blocks, convolutions, expected):
 
 def test_full_class_balance_gives_every_class_the_same_total_weight():
     model = RBTNet((4,), CLASSES, class_balance=1.0)
-    model.absorb(model.summarise(None, torch.tensor([0] * 6 + [1] * 2)) + model.summarise(None, torch.tensor([2])))
+    set_up_model(model, Setup(model.classes, {}, np.array([6, 2, 1])), class_balance=0)
     assert model.class_weights.tolist() == pytest.approx([3 / 6, 3 / 2, 3 / 1])

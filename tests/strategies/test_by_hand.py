@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,7 +9,6 @@ from torch import nn
 from fedlightning.errors import UserError
 from fedlightning.strategies import (
     FedAdam,
-    FedAvg,
     FedAvgM,
     FedBN,
     Krum,
@@ -20,7 +18,6 @@ from fedlightning.strategies import (
     Scaffold,
     TrimmedMean,
 )
-from fedlightning.strategies.state import restore_state, state_of
 from tests.strategies.test_strategies import state, update
 
 
@@ -28,14 +25,21 @@ def test_scaffold_moves_its_variate_by_the_share_of_clients_that_trained():
     strategy, start = Scaffold(server_learning_rate=0.5), state(0, 0)
     strategy.prepare(nn.Linear(1, 1), clients=4, per_round=2)
 
+    (step,), memories = strategy.client_steps(None), [{}, {}, {}]
+
     def sent(client, weights, gradient):
-        return update(weights, samples=client + 1)._replace(client=client, gradient=torch.tensor(gradient))
+        trained = update(weights, samples=client + 1)._replace(gradient=torch.tensor(gradient))
+        trained, memories[client] = step.after_training(trained, memories[client])
+        return trained
+
+    def corrections():
+        return [step.correction(strategy.correction(client), memories[client]).tolist() for client in range(3)]
 
     merged = strategy.aggregate(start, start, [sent(0, [2, 0], [4.0, 0.0]), sent(1, [6, 4], [8.0, 4.0])]).state
     assert merged.weights.tolist() == [2, 1]  # half of the plain mean
-    assert [strategy.correction(client).tolist() for client in range(3)] == [[-1, 1], [-5, -3], [3, 1]]
+    assert corrections() == [[-1, 1], [-5, -3], [3, 1]]
     strategy.aggregate(start, start, [sent(0, [0, 0], [0.0, 8.0])])
-    assert strategy.correction(2).tolist() == [2, 3]
+    assert corrections()[2] == [2, 3]
     assert strategy.message_bytes(start) == 16
 
 
@@ -48,8 +52,10 @@ def test_fedbn_gives_a_client_its_own_batch_norm_under_the_shared_layers():
 
     updates = [update(w, **b)._replace(client=c) for c, (w, b) in enumerate([values(2, 10.0), values(4, 20.0)])]
     merged = strategy.aggregate(updates[0].state, updates[0].state, updates).state
-    assert [strategy.own_state(c, merged).weights.tolist() for c in range(3)] == [[3, 10, 10], [3, 20, 20], [3, 15, 15]]
-    assert [float(strategy.own_state(c, merged).buffers["1.running_var"]) for c in range(3)] == [10, 20, 15]
+    (step,) = strategy.client_steps(model)
+    own = [step.own_model(merged, memory) for memory in [*(step.after_training(u, {})[1] for u in updates), {}]]
+    assert [each.weights.tolist() for each in own] == [[3, 10, 10], [3, 20, 20], [3, 15, 15]]
+    assert [float(each.buffers["1.running_var"]) for each in own] == [10, 20, 15]
     assert strategy.message_bytes(merged) == 4
 
 
@@ -84,12 +90,3 @@ def test_the_one_update_that_dropouts_leave_is_enough(strategy):
 def test_a_krum_that_cannot_work_is_refused(strategy, words):
     with pytest.raises(UserError, match=words):
         strategy.prepare(nn.Linear(1, 1), clients=12, per_round=6)
-
-
-def test_a_strategys_attributes_survive_a_checkpoint_without_code(tmp_path):
-    before, after = FedAvg(), FedAvg()
-    values = {"a": {3: [state(1, mean=2.0), None]}, "b": np.arange(3.0), "c": (np.float64(0.5), "text"), "d": {1}}
-    vars(before).update(values, function=print)
-    torch.save(state_of(before), tmp_path / "state")
-    restore_state(after, torch.load(tmp_path / "state", weights_only=True))
-    assert repr(vars(after)) == repr(values)

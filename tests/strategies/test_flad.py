@@ -44,7 +44,9 @@ def test_an_idle_client_counts_as_the_global_model(small, tmp_path, monkeypatch)
     train = LocalTrainer.train
     monkeypatch.setattr(LocalTrainer, "train", add_one)
     trained = fedlightning.fit(CONFIG, small | {"rounds": 2}, out=tmp_path / "run")["history"][1]["clients"]
-    stored = torch.load(tmp_path / "run" / "checkpoints" / "last.ckpt", weights_only=True)["fedlightning"]["progress"]
+    stored = torch.load(tmp_path / "run" / "checkpoints" / "last.ckpt", weights_only=True)["fedlightning"]["progress"][
+        "server"
+    ]
     assert 0 < len(trained) < 4
     change = stored["current"]["weights"] - stored["previous"]["weights"]
     torch.testing.assert_close(change, torch.full_like(change, len(trained) / 4))

@@ -10,6 +10,7 @@ from sklearn.preprocessing import StandardScaler
 
 from fedlightning.errors import UserError
 from fedlightning.tables.encoding import TableEncoder, TableEncoding
+from tests.samples import fit_encoder
 from tests.tables.helpers import rows
 
 SETTINGS = st.builds(
@@ -19,7 +20,7 @@ SETTINGS = st.builds(
 
 def fit(dataset, clients=1, **settings):
     shards = np.array_split(np.arange(len(dataset)), clients)
-    return TableEncoder.fit((dataset[shard] for shard in shards), TableEncoding(**settings))
+    return fit_encoder((dataset[shard] for shard in shards), TableEncoding(**settings))
 
 
 def ranks(encoded):
@@ -80,7 +81,7 @@ def test_codes_are_standardised_and_rare_ones_stay_apart():
 
 @given(st.lists(st.sampled_from("abcdef"), min_size=2).filter(lambda words: len(set(words)) > 1), SETTINGS)
 def test_an_unseen_category_gets_the_mean_of_the_training_inputs(words, settings):
-    encoder = TableEncoder.fit([rows(a=words)], settings)
+    encoder = fit_encoder([rows(a=words)], settings)
     np.testing.assert_allclose(encoder(rows(a=["new"]))[0], encoder(rows(a=words)).mean(0), atol=1e-5)
     assert encoder.unseen_warnings(rows(a=words)) == []
 
@@ -110,7 +111,7 @@ def test_columns_match_by_name_whatever_their_order_and_kind():
 def test_any_input_is_bounded_and_the_state_is_plain_json(records, probe, settings):
     numbers, words = map(list, zip(*records, strict=True))
     training = rows(a=numbers, b=words, c=list(range(len(records))))
-    encoder = TableEncoder.fit([training[np.arange(1)], training[np.arange(1, len(records))]], settings)
+    encoder = fit_encoder([training[np.arange(1)], training[np.arange(1, len(records))]], settings)
     restored = TableEncoder.from_state(json.loads(json.dumps(encoder.state(), allow_nan=False)))
     dataset = rows(a=[*numbers, probe], b=[*words, "new"], c=[probe] * (len(records) + 1))
     encoded = encoder(dataset)

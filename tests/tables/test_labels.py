@@ -3,9 +3,10 @@
 import pytest
 
 from fedlightning.datamodules.sources.table import Table
-from fedlightning.tables.encoding import TableEncoder, TableEncoding
+from fedlightning.tables.encoding import TableEncoding
 from fedlightning.tables.schema import Schema
 from fedlightning.tables.unlabelled import read_inputs
+from tests.samples import fit_encoder
 from tests.tables.helpers import cells, load, spelled
 
 ROWS = "1,10,tcp,normal\n2,30,udp,flood\n4,20,udp,normal\n3,40,tcp,flood\n"
@@ -70,7 +71,7 @@ def test_a_row_of_units_is_skipped_and_counted(tmp_path, units, copies):
     assert "skipped 1 row(s) with units" in trained.warnings[0]
 
     (tmp_path / "t.csv").write_text((HEADER + units + "\n" + ROWS) * copies)
-    judged = read_inputs(tmp_path / "t.csv", Schema("label"), TableEncoder.fit([plain], TableEncoding()), None, "utf-8")
+    judged = read_inputs(tmp_path / "t.csv", Schema("label"), fit_encoder([plain], TableEncoding()), None, "utf-8")
     assert cells(judged) == cells(plain)
     assert judged.group.tolist() == [0, 1, 2, 3, 5, 6, 7, 8][: 4 * copies]
     assert f"skipped {copies} row(s) with units" in judged.warnings[-1]
@@ -78,15 +79,13 @@ def test_a_row_of_units_is_skipped_and_counted(tmp_path, units, copies):
 
 def test_a_row_that_only_lacks_its_numbers_is_a_sample(tmp_path):
     dataset = load(tmp_path, HEADER + "-,-,tcp,flood\n" + ROWS)
-    judged = read_inputs(
-        tmp_path / "t.csv", Schema("label"), TableEncoder.fit([dataset], TableEncoding()), None, "utf-8"
-    )
+    judged = read_inputs(tmp_path / "t.csv", Schema("label"), fit_encoder([dataset], TableEncoding()), None, "utf-8")
     assert (len(dataset), len(judged), dataset.warnings, judged.warnings) == (5, 5, (), ())
 
 
 def test_an_unseen_category_is_reported_with_and_without_labels(tmp_path):
     training = load(tmp_path, HEADER + ROWS)
-    encoder, path = TableEncoder.fit([training], TableEncoding()), tmp_path / "other.csv"
+    encoder, path = fit_encoder([training], TableEncoding()), tmp_path / "other.csv"
     path.write_text(HEADER + ROWS.replace("udp", "sctp"))
     tested = Table(label="label").for_model(str(path), encoder, training.label.names).load(0)
     for dataset in (tested, read_inputs(path, Schema("label"), encoder, None, "utf-8")):

@@ -8,10 +8,11 @@ import pytest
 
 from fedlightning.datamodules.sources.table import Table
 from fedlightning.errors import UserError
-from fedlightning.tables.encoding import TableEncoder, TableEncoding
+from fedlightning.tables.encoding import TableEncoding
 from fedlightning.tables.recognition import SIGNATURES
 from fedlightning.tables.schema import Schema, shipped_schemas
 from fedlightning.tables.unlabelled import read_inputs
+from tests.samples import fit_encoder
 from tests.tables.helpers import cells, load, spelled
 
 ZEEK = """#separator \\x09
@@ -30,7 +31,7 @@ NSL = "".join(f"{n},tcp,http,SF,{'0,' * 37}{label},{n}\n" for n, label in enumer
 
 
 def fit(dataset):
-    return TableEncoder.fit([dataset], TableEncoding())
+    return fit_encoder([dataset], TableEncoding())
 
 
 def write_workbook(path, sheets):

@@ -9,7 +9,8 @@ from scipy.io import arff
 
 from fedlightning.datamodules.sources.table import Table
 from fedlightning.dataset import Split
-from fedlightning.tables.encoding import TableEncoder, TableEncoding
+from fedlightning.tables.encoding import TableEncoding
+from tests.samples import fit_encoder
 from tests.tables.helpers import spelled
 
 
@@ -33,7 +34,7 @@ def test_kdd(tables):
     assert Counter(spelled(training.label)) == {"DoS": 391458, "Normal": 97278, "Probe": 4107, "R2L": 1126, "U2R": 52}
     assert names(dataset) == [line.split(":")[0] for line in (folder / "kddcup.names").read_text().splitlines()[1:]]
     assert (len(test), dataset.warnings) == (311029, ())
-    encoder = TableEncoder.fit([training], TableEncoding(categories="code"))
+    encoder = fit_encoder([training], TableEncoding(categories="code"))
     assert encoder.shape == (41 - 2,)  # two columns are constant
     assert np.isfinite(encoder(test)).all()
 
@@ -53,7 +54,7 @@ def test_gas_keeps_every_value(tables, settings):
     np.testing.assert_array_equal(dataset.label.codes, expected.pop("result").astype(int))
     np.testing.assert_array_equal(dataset.x, expected)
     assert column(dataset, "measurement").min() < -6e37
-    assert np.abs(TableEncoder.fit([dataset], TableEncoding())(dataset)).max() <= 10
+    assert np.abs(fit_encoder([dataset], TableEncoding())(dataset)).max() <= 10
 
 
 def test_toniot_keeps_ports_and_no_address(tables):
@@ -86,7 +87,7 @@ def test_cicddos2019_joins_both_releases_and_both_days(tables):
     assert ["dropped 1 line(s)" in line for line in dataset.warnings] == [True] * 9  # each head ends mid-line
     assert [name for name in dataset.label.names if "UDP" in name] == ["UDP", "UDPLag"]
     assert np.isinf(column(dataset, "Flow Packets/s")).any()
-    assert np.isfinite(TableEncoder.fit([dataset], TableEncoding("rank"))(dataset)).all()
+    assert np.isfinite(fit_encoder([dataset], TableEncoding("rank"))(dataset)).all()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Scaling of windows: a signed log where a feature asks for it, then the clients' merged training moments."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import reduce
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from fedlightning.dataset import Dataset, Feature
 from fedlightning.errors import require
 from fedlightning.moments import Moments, signed_log
+from fedlightning.runs.formats import from_stored
 from fedlightning.traffic.windows.features import FEATURES, WITH_CONTEXT, carried_fields
 
 # The IP protocol tells which other headers a packet has. Nothing would tell an average Modbus header from none, so its
@@ -28,17 +29,23 @@ class WindowScaler:
     mean: list[float]
     deviation: list[float]
 
+    @staticmethod
+    def summarise(samples: Dataset, features: Sequence[Feature], settings: object) -> Moments:
+        """What a client discloses of some training windows."""
+        _, values, present = _packets(samples.x, samples.length, samples.features)
+        return Moments.of(values.T.copy(), present.T.copy())
+
     @classmethod
-    def fit(cls, clients: Iterable[Dataset]) -> "WindowScaler":
-        """Merge the moments of each client's training windows, given whole or in parts."""
-        summaries = []
-        for windows in clients:
-            _, values, present = _packets(windows.x, windows.length, windows.features)
-            summaries.append(Moments.of(values.T.copy(), present.T.copy()))
-        merged = reduce(Moments.merge, summaries)
+    def merge(
+        cls, statistics: Sequence[Moments], shape: Sequence[int], features: Sequence[Feature], settings: object
+    ) -> "WindowScaler":
+        merged = reduce(Moments.merge, statistics)
         deviation = np.where(merged.deviation > 0, merged.deviation, 1.0)
-        columns = [feature.name for feature in windows.features]
-        return cls(windows.x.shape[1], columns, merged.mean.tolist(), deviation.tolist())
+        return cls(shape[0], [feature.name for feature in features], merged.mean.tolist(), deviation.tolist())
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "WindowScaler":
+        return from_stored(cls, state)
 
     @property
     def shape(self) -> tuple[int, int]:

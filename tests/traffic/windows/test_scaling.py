@@ -11,7 +11,7 @@ from fedlightning.errors import UserError
 from fedlightning.moments import Moments
 from fedlightning.traffic.windows.features import FEATURES
 from fedlightning.traffic.windows.scaling import WindowScaler
-from tests.samples import make_dataset
+from tests.samples import fit_encoder, make_dataset
 
 
 @given(st.lists(st.lists(st.floats(-1e6, 1e6), max_size=6), min_size=1, max_size=5).filter(any))
@@ -25,7 +25,7 @@ def test_real_packets_are_logged_and_standardised_and_padding_stays_zero():
     x = np.array([[[np.e - 1, 1, 0.1], [0, 0, 0]], [[1 - np.e, 4, 0.1], [0, 7, 0.1]]], np.float32)
     features = Feature("a", "log"), Feature("b"), Feature("constant")
     dataset = replace(make_dataset(["benign"] * 2, x=x, length=[1, 2]), features=features)
-    scaler = WindowScaler.fit([dataset[np.array([0])], dataset[np.array([1])]])
+    scaler = fit_encoder([dataset[np.array([0])], dataset[np.array([1])]])
     expected = np.array([[[1, -1, 0], [0, 0, 0]], [[-1, 0, 0], [0, 1, 0]]]) * 1.5**0.5
     np.testing.assert_allclose(WindowScaler(**scaler.state())(dataset), expected, atol=1e-6)
 
@@ -36,7 +36,7 @@ def test_fields_of_a_header_that_a_packet_lacks_are_zero_and_not_in_the_moments(
     packets[3] |= {"modbus_length": 6}
     x = np.array([[[packet.get(feature.name, 0) for feature in FEATURES]] for packet in packets], np.float32)
     dataset = replace(make_dataset(["benign"] * 4, x=x), features=FEATURES)
-    scaler = WindowScaler.fit([dataset])
+    scaler = fit_encoder([dataset])
     scaled = dict(zip(scaler.columns, scaler(dataset)[:, 0].T, strict=True))
     np.testing.assert_allclose(scaled["udp_length"], [-1, 1, 0, 0], atol=1e-6)
     np.testing.assert_allclose(scaled["tcp_flags"], [0, 0, -1, 1], atol=1e-6)
@@ -44,6 +44,6 @@ def test_fields_of_a_header_that_a_packet_lacks_are_zero_and_not_in_the_moments(
 
 
 def test_windows_of_another_shape_are_refused():
-    scaler = WindowScaler.fit([make_dataset(["benign"] * 3)])
+    scaler = fit_encoder([make_dataset(["benign"] * 3)])
     with pytest.raises(UserError, match="4 packets"):
         scaler(make_dataset(["benign"], x=np.ones((1, 5, 3), np.float32)))

@@ -4,14 +4,25 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 import fedlightning
+from fedlightning.cli import main
 from fedlightning.errors import UserError
+from fedlightning.simulation import launchers, ranks
 from fedlightning.simulation.launchers import outside_launch
+from fedlightning.training import modes
+from fedlightning.training.choice import TrainerChoice
+from fedlightning.training.modes import ExecutionMode
+from fedlightning.training.settings import LocalSettings
+from fedlightning.training.step import repeat
 from tests.samples import write_window_folders
 from tests.test_commands import FLAD, SMALL, assert_same_result, devices_of, flags
+from tests.training.helpers import model_and_samples
 
 ADDRESSES = ("10.203.0.1", "10.203.0.2")
 FIT = ["-m", "fedlightning", "fit", f"--config={FLAD}"]
@@ -48,7 +59,7 @@ def torchrun(machine, arguments):
 def srun(machine, arguments):
     """With the variables that srun sets, but without SLURM."""
     job = f"JOB_ID=7 JOB_NAME=fit NODELIST={ADDRESSES[0]} NTASKS=2 NNODES=2 STEP_NUM_TASKS=2 STEP_NUM_NODES=2"
-    variables = f"{job} NTASKS_PER_NODE=1 PROCID={machine} NODEID={machine} LOCALID=0".split()
+    variables = f"{job} PROCID={machine} NODEID={machine} LOCALID=0".split()
     return ["env", *(f"SLURM_{variable}" for variable in variables), sys.executable, *FIT, *arguments]
 
 
@@ -83,14 +94,50 @@ def test_machines_with_other_settings_are_refused(machines, settings, tmp_path):
         assert "On rank 1, seed is 1, but on rank 0 it is 0" in errors
 
 
-def test_a_batch_script_without_srun_is_one_process_and_uneven_machines_are_refused(monkeypatch):
-    monkeypatch.setenv("SLURM_NTASKS", "3")
-    monkeypatch.setenv("SLURM_PROCID", "0")
+def slurm(monkeypatch, variables):
+    for variable in variables.split():
+        monkeypatch.setenv(*f"SLURM_{variable}".split("="))
+
+
+def test_a_batch_script_and_an_interactive_shell_are_one_process(monkeypatch):
+    slurm(monkeypatch, "NTASKS=3 PROCID=0")
     assert outside_launch() is None
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "3")
-    monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
-    with pytest.raises(UserError, match="--ntasks-per-node"):
+    slurm(monkeypatch, "STEP_NUM_TASKS=3 STEP_NUM_NODES=2")
+    assert outside_launch().ranks == 3
+    slurm(monkeypatch, "PTY_PORT=40000")
+    assert outside_launch() is None
+    slurm(monkeypatch, "PROCID=1")
+    with pytest.raises(UserError, match="leave out --pty"):
         outside_launch()
-    monkeypatch.setenv("SLURM_NTASKS_PER_NODE", "2")
-    with pytest.raises(UserError, match="same number of processes"):
-        outside_launch()
+
+
+def test_a_task_that_sees_its_own_gpu_alone_takes_that(monkeypatch):
+    slurm(monkeypatch, "STEP_NUM_TASKS=4 STEP_NUM_NODES=1 PROCID=3 LOCALID=3")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 4)
+    monkeypatch.setattr(ranks, "Fabric", fabric := Mock())
+    kind, _ = ranks.choose_devices("auto", "auto", useful=9)
+    ranks._fabric_of_rank(kind, outside_launch().local_rank)
+    assert [fabric.call_args.kwargs[key] for key in ("accelerator", "devices")] == ["cuda", [0]]
+
+
+def build_unlike_the_other_rank(folder, fabric):
+    """Rank 1 wants CUDA graphs, as a GPU would, and cannot stack."""
+    model, wanted = model_and_samples("MLP", 1)[0], ExecutionMode(3, False, 2 * fabric.global_rank)
+    modes.Replay = lambda step, *_: repeat(step)
+    if fabric.global_rank:
+        modes.stack_step = None
+    _, mode = TrainerChoice.of(model, LocalSettings(), 8).build(model, None, wanted, {}, partial(ranks.gather, fabric))
+    (folder / str(fabric.global_rank)).write_text(repr(ranks.gather(fabric, tuple(mode))))
+
+
+def test_unlike_machines_stay_in_step_and_agree_on_the_stack(tmp_path):
+    ranks.launch(partial(build_unlike_the_other_rank, tmp_path), "cpu", 2)
+    assert (tmp_path / "0").read_text() == (tmp_path / "1").read_text() == "[(1, False, 0), (1, False, 2)]"
+
+
+@pytest.mark.parametrize("command", ["fit", "sweep"])
+def test_on_windows_one_line_names_wsl(monkeypatch, capsys, command):
+    monkeypatch.setattr(launchers, "sys", Mock(platform="win32"))
+    assert main([command, "--config=any"]) == 2
+    assert capsys.readouterr().err == "error: Training needs Linux or macOS. On Windows, run this command in WSL.\n"

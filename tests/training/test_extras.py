@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from fedlightning.models import Batch
 from fedlightning.simulation.faults import Faults
-from fedlightning.simulation.ranks import single_rank
-from fedlightning.training.modes import Path, build_steps
+from fedlightning.training.modes import ExecutionMode, build_steps
+from fedlightning.training.probe import needs_of
 from fedlightning.training.settings import LocalSettings
 from fedlightning.training.step import Carry, Rates, make_extras, make_step, read_state, state_dict_of
-from tests.federation.helpers import CUDA, MODELS, model_and_samples, steps_for, train
 from tests.strategies.test_strategies import state, update
+from tests.training.helpers import CUDA, MODELS, model_and_samples, steps_for, train
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -47,15 +47,19 @@ def test_under_sgd_the_mean_gradient_is_scaffolds_option_two():
 
 
 @pytest.mark.parametrize(
-    ("path", "device"),
+    ("mode", "device"),
     [
-        (Path(stack=3), "cpu"),
-        pytest.param(Path(compiled=True), "cpu", marks=pytest.mark.slow),
-        pytest.param(Path(3, compiled=True), "cpu", marks=pytest.mark.slow),
-        *(pytest.param(Path(stack, c, 2), "cuda", marks=CUDA.marks) for stack in (1, 2) for c in (False, True)),
+        (ExecutionMode(stack=3), "cpu"),
+        pytest.param(ExecutionMode(compiled=True), "cpu", marks=pytest.mark.slow),
+        pytest.param(ExecutionMode(3, compiled=True), "cpu", marks=pytest.mark.slow),
+        *(
+            pytest.param(ExecutionMode(stack, c, 2), "cuda", marks=CUDA.marks)
+            for stack in (1, 2)
+            for c in (False, True)
+        ),
     ],
 )
-def test_each_path_gives_each_client_its_own_extras(path, device):
+def test_each_mode_gives_each_client_its_own_extras(mode, device):
     sizes, settings = [37, 16, 1, 90], LocalSettings(epochs=2, batch_size=16)
     model, (x, y) = model_and_samples("LucidCNN", sum(sizes), device)
     model.weigh_classes(torch.tensor([1, 9], device=device), 0.5)
@@ -64,8 +68,8 @@ def test_each_path_gives_each_client_its_own_extras(path, device):
     def extras(client):
         return make_extras(start, 0.5 + client, 0.3, start.roll(client) / 10)
 
-    steps = build_steps(single_rank(device), model, settings, path, 16, extras(0))
-    assert steps.path == path
+    steps = build_steps(model, needs_of(model), settings, mode, 16, extras(0))
+    assert steps.mode == mode
     eager = train(model, steps_for(model, settings), clients, settings, extras)
     torch.testing.assert_close(train(model, steps, clients, settings, extras), eager, rtol=1e-5, atol=1e-7)
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from fedlightning.models import Batch
-from fedlightning.training.modes import Path, Steps
+from fedlightning.training.modes import ExecutionMode, Steps
 from fedlightning.training.settings import LocalSettings
 from fedlightning.training.step import Carry, Rates, make_step, read_state, repeat, state_dict_of
-from tests.federation.helpers import CUDA, MODELS, model_and_samples, train
+from tests.training.helpers import CUDA, MODELS, model_and_samples, train
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
@@ -40,7 +40,7 @@ def test_an_epoch_uses_every_sample_once_and_reports_the_last_epochs_mean_loss(c
         seen.append(batch.y[batch.mask > 0].tolist())
         return carry._replace(loss_sums=carry.loss_sums + (batch.y * batch.mask).sum())
 
-    (update,) = train(model, Steps(Path(), None, [repeat(step)], 4), [(x, torch.arange(count))], settings)
+    (update,) = train(model, Steps(ExecutionMode(), None, [repeat(step)], 4), [(x, torch.arange(count))], settings)
     assert sorted(row for batch in seen for row in batch) == sorted([*range(count)] * 2)
     assert len(seen) == settings.steps(count)
     assert update.losses["total"] == pytest.approx((count - 1) / 2)
@@ -50,9 +50,9 @@ def test_an_epoch_uses_every_sample_once_and_reports_the_last_epochs_mean_loss(c
 def test_a_strategys_batch_size_gives_the_same_update_padded_or_not(size, sizes):
     model, samples = model_and_samples("FedDynST", 37)
     settings, step, seen = LocalSettings(epochs=2, batch_size=size), make_step(model, "sgd"), []
-    eager = train(model, Steps(Path(), repeat(step), [], 8), [samples], settings)
+    eager = train(model, Steps(ExecutionMode(), repeat(step), [], 8), [samples], settings)
     watched = repeat(lambda carry, batch, rates: seen.append(len(batch.y)) or step(carry, batch, rates))
-    torch.testing.assert_close(train(model, Steps(Path(), watched, [watched], 8), [samples], settings), eager)
+    torch.testing.assert_close(train(model, Steps(ExecutionMode(), watched, [watched], 8), [samples], settings), eager)
     assert seen == sizes * 2
 
 
@@ -66,6 +66,6 @@ def test_drop_last_skips_a_short_batch_unless_it_is_the_only_one(count, sizes):
     model, samples = model_and_samples("RBTNet", count)
     settings, seen = LocalSettings(epochs=1, batch_size=4, drop_last=True), []
     watched = repeat(lambda carry, batch, rates: seen.append(len(batch.y)) or carry)
-    train(model, Steps(Path(), watched, [], 4), [samples], settings)
+    train(model, Steps(ExecutionMode(), watched, [], 4), [samples], settings)
     assert seen == sizes
     assert settings.steps(count) == len(sizes)

@@ -11,13 +11,13 @@ from fedlightning.errors import UserError, require
 from fedlightning.models.classifier import Classifier, with_zero_logit
 
 
-class Foreign(Classifier):
+class WrappedModule(Classifier):
     """Its values keep the module's own names, so that the module's `load_from_checkpoint` opens a run's checkpoints."""
 
     def __init__(self, module: LightningModule, shape: Sequence[int], classes: Sequence[str]) -> None:
         super().__init__(shape, classes)
         self.module, name = module, type(module).__name__
-        require(module.automatic_optimization, f"{name} optimises manually. Let its training_step return the loss.")
+        module.configure_model()
         try:
             with torch.no_grad():  # this also gives lazy layers their sizes
                 found = list(self.eval()(torch.zeros(2, *shape)).shape)
@@ -31,10 +31,6 @@ class Foreign(Classifier):
         return with_zero_logit(logits.view(-1, 1)) if logits.numel() == len(x) and len(self.classes) == 2 else logits
 
     def takes_class_weights(self) -> bool:
-        return False
-
-    @property
-    def ignores_padding(self) -> bool:
         return False
 
     @property
@@ -55,8 +51,8 @@ class Foreign(Classifier):
 
 
 def as_classifier(model: LightningModule, shape: Sequence[int], classes: Sequence[str]) -> Classifier:
-    return model if isinstance(model, Classifier) else Foreign(model, shape, classes)
+    return model if isinstance(model, Classifier) else WrappedModule(model, shape, classes)
 
 
 def unwrapped(model: Classifier) -> LightningModule:
-    return model.module if isinstance(model, Foreign) else model
+    return model.module if isinstance(model, WrappedModule) else model

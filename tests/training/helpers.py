@@ -5,15 +5,15 @@ import torch
 
 from fedlightning.dataset import WINDOW_CLASSES
 from fedlightning.models import CNNGRU, LSTM, MLP, RNN, FedDDoS, FedDynST, FloodNet, LucidCNN, RBTNet
-from fedlightning.simulation.ranks import single_rank
-from fedlightning.training.modes import Path, build_steps
+from fedlightning.training.modes import ExecutionMode, build_steps
 from fedlightning.training.placement import group
+from fedlightning.training.probe import needs_of
 from fedlightning.training.resident import ResidentShards
 from fedlightning.training.step import read_state
 from fedlightning.training.tasks import Task
 from fedlightning.training.trainer import LocalTrainer
 
-EAGER = Path()
+EAGER = ExecutionMode()
 MODELS = {
     "FedDynST": lambda: FedDynST((10, 6), WINDOW_CLASSES),
     "RBTNet": lambda: RBTNet((10,), "abc", blocks=1, hidden=8, width=12),
@@ -39,9 +39,9 @@ def model_and_samples(name, count, device="cpu"):
     return model.to(device), (x.to(device), y.to(device))
 
 
-def steps_for(model, settings, path=EAGER):
-    steps = build_steps(single_rank(model.device.type), model, settings, path, settings.batch_size)
-    assert steps.path == path
+def steps_for(model, settings, mode=EAGER):
+    steps = build_steps(model, needs_of(model), settings, mode, settings.batch_size)
+    assert steps.mode == mode
     return steps
 
 
@@ -51,7 +51,7 @@ def train(model, steps, clients, settings, extras=lambda client: {}):
     shards = [SimpleNamespace(name="made up", size=lambda _, c=c: len(c[1]), tensors=lambda _, c=c: c) for c in clients]
     start = read_state(model).to("cpu")
     tasks = {client: Task(len(y), each[client], client, start, extras(client)) for client, (_, y) in enumerate(clients)}
-    groups = group({client: task.steps for client, task in tasks.items()}, steps.path.stack)
+    groups = group({client: task.steps for client, task in tasks.items()}, steps.mode.stack)
     trainer = LocalTrainer(model, steps, ResidentShards(shards, model.device))
     updates = trainer.train(groups, tasks, 0.005)
     return [updates[client] for client in tasks]

@@ -1,4 +1,3 @@
-import pickle
 import sys
 from functools import partial
 
@@ -11,9 +10,7 @@ from hypothesis import strategies as st
 
 from fedlightning.dataset import Split
 from fedlightning.errors import UserError
-from fedlightning.simulation.exchange import decode, encode
 from fedlightning.simulation.ranks import choose_devices, launch, spread
-from fedlightning.strategies import ModelState, Update
 from fedlightning.training.placement import group, place
 from fedlightning.training.resident import ResidentShards
 
@@ -24,13 +21,6 @@ def test_the_largest_task_goes_first_to_the_least_loaded_rank():
 
 def test_groups_hold_clients_of_similar_steps():
     assert group({0: 3, 1: 9, 2: 4, 3: 5, 4: 4}, 2) == [(1, 3), (2, 4), (0,)]
-
-
-def test_a_message_holds_tensors_and_updates_but_no_code():
-    update = Update(ModelState(torch.rand(6)[::2], {"count": torch.tensor(3)}), 5, {"total": 0.5})
-    torch.testing.assert_close(decode(encode({7: [update, torch.zeros(0, 2)]})), {7: [update, torch.zeros(0, 2)]})
-    with pytest.raises(pickle.UnpicklingError, match=r"builtins\.print"):
-        decode(encode(print))
 
 
 @given(st.lists(st.integers(0, 100), max_size=20), st.integers(1, 5))
@@ -49,7 +39,7 @@ def report(folder, fabric):
 
 
 def test_ranks_share_all_results_and_listen_on_loopback_only(tmp_path):
-    launch(partial(report, tmp_path), "cpu", 2, [])
+    launch(partial(report, tmp_path), "cpu", 2)
     for rank in "01":
         assert (tmp_path / rank).read_text() == repr(([(0, 0), (1, 1), (2, 0)], {"127.0.0.1"}))
 
@@ -60,7 +50,7 @@ def refuse(fabric):
 
 def test_a_users_mistake_on_a_rank_stays_one():
     with pytest.raises(UserError, match=r"^Mend\nthis\.$"):
-        launch(refuse, "cpu", 2, [])
+        launch(refuse, "cpu", 2)
 
 
 def check_mapped(array, fabric):
@@ -74,7 +64,7 @@ def check_mapped(array, fabric):
 def test_a_spawned_rank_maps_the_cache_again(tmp_path, monkeypatch):
     np.save(tmp_path / "a.npy", np.arange(3))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    launch(partial(check_mapped, np.load(tmp_path / "a.npy", mmap_mode="r")), "cpu", 2, [])
+    launch(partial(check_mapped, np.load(tmp_path / "a.npy", mmap_mode="r")), "cpu", 2)
 
 
 def test_devices_are_all_gpus_that_a_round_can_use(monkeypatch):

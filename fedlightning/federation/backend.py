@@ -1,0 +1,104 @@
+"""How the server reaches its clients. A backend takes a whole round's requests, to work on them together."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedlightning.federation.messages import (
+    Describe,
+    Description,
+    Evaluate,
+    Request,
+    Setup,
+    Summarise,
+    SummariseEncoded,
+    Summary,
+    Train,
+)
+from fedlightning.models.metrics import Scores, Tally
+from fedlightning.strategies import ModelState, Update
+
+
+class DeviceUse(NamedTuple):
+    """A rank's part in a round. It is idle while it waits for the slowest."""
+
+    device: str
+    clients: list[str]
+    busy_seconds: float
+    idle_seconds: float
+
+
+class Delivery(NamedTuple):
+    """The updates that arrived, by client; where they were trained; and which clients did less than they were asked."""
+
+    updates: dict[int, Update]
+    devices: Sequence[DeviceUse] = ()
+    stragglers: Sequence[int] = ()
+
+
+class Evaluation(NamedTuple):
+    """Scores of all clients' samples pooled; of each client's, by name; and the clients' mean `ranking_scores`."""
+
+    pooled: Scores
+    clients: dict[str, Scores]
+    client_means: dict[str, float]
+
+    @classmethod
+    def of(cls, pooled: Tally, tallies: Mapping[str, Tally], classes: Sequence[str]) -> "Evaluation":
+        clients = {name: tally.scores(classes) for name, tally in tallies.items()}
+        each = [ranking_scores(scores) for scores in clients.values() if scores["samples"]]
+        means = {key: fmean(scores[key] for scores in each) for key in (each[0] if each else ())}
+        return cls(pooled.scores(classes), clients, means)
+
+
+def ranking_scores(scores: Scores) -> dict[str, float]:
+    """A client's scores that can pick the best round. F1 is undefined only with neither attack nor false alarm."""
+    return {key: 1.0 if scores[key] is None else scores[key] for key in ("balanced_accuracy", "f1", "loss")}
+
+
+class Backend(ABC):
+    """Clients are numbered by their place in `names`."""
+
+    names: Sequence[str]
+    classes: Sequence[str]  # known once the setup is shared
+    sends_ahead = False
+
+    @abstractmethod
+    def ask(self, requests: Mapping[int, Request]) -> Iterator[tuple[int, Any]]:
+        """Carry each request to its client. Gives the clients that answer, in order, each with its answer."""
+
+    def describe(self) -> list[Description]:
+        return list(self._ask_all(Describe()))
+
+    def summarise(self, request: Summarise) -> list[Summary]:
+        """Each client's summary or, from a backend that delivers sums alone, the one summary of all."""
+        return list(self._ask_all(request))
+
+    def share(self, setup: Setup) -> None:
+        self.classes = setup.classes
+        list(self._ask_all(setup))
+
+    def summarise_encoded(self) -> Tensor:
+        return reduce(torch.add, (counts for counts in self._ask_all(SummariseEncoded()) if counts is not None))
+
+    def send_ahead(self, requests: Mapping[int, Train]) -> None:  # noqa: B027
+        """If `sends_ahead`: the next round's requests, which travel with the next evaluation and so save a trip."""
+
+    def train(self, requests: Mapping[int, Train]) -> Delivery:
+        return Delivery({client: update._replace(client=client) for client, update in self.ask(requests)})
+
+    def evaluate(self, request: Evaluate, models: Mapping[int, ModelState]) -> Evaluation:
+        """`models` replace the request's, for the clients that a strategy gives another."""
+        requests = {
+            client: request._replace(model=models.get(client, request.model)) for client in range(len(self.names))
+        }
+        tallies = {self.names[client]: tally for client, tally in self.ask(requests)}
+        return Evaluation.of(Tally.total(list(tallies.values())), tallies, self.classes)
+
+    def _ask_all(self, request: Request) -> Iterator[Any]:
+        return (answer for _, answer in self.ask(dict.fromkeys(range(len(self.names)), request)))

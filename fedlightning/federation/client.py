@@ -1,0 +1,65 @@
+"""A client: one shard of samples, and state that lasts over the rounds. It sees nothing of any other client."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fedlightning.datamodules.shard import ClientShard
+from fedlightning.dataset import Split
+from fedlightning.federation.messages import Train
+from fedlightning.seeds import Purpose, torch_seed
+from fedlightning.strategies import ClientStep, ModelState, Update
+from fedlightning.strategies.strategy import Memory
+from fedlightning.training.step import make_extras
+from fedlightning.training.tasks import Task
+
+
+class ClientState(NamedTuple):
+    """What the strategy's client steps remember: since `trained_round`, and as of an earlier best round."""
+
+    memory: Memory
+    trained_round: int
+    best_memory: Memory
+
+    def memory_at(self, round_number: int) -> Memory:
+        """For the present round or the best one."""
+        return self.memory if self.trained_round <= round_number else self.best_memory
+
+
+@dataclass
+class Client:
+    """Training has two halves, `task` and `finish`, so that a host can train several clients' tasks as one stack."""
+
+    shard: ClientShard
+    seed: int
+    steps: Sequence[ClientStep] = ()
+    state: ClientState = field(default_factory=lambda: ClientState({}, 0, {}))
+
+    def task(self, request: Train) -> Task:
+        """Fine-tuning goes without the strategy's terms. They stay as zeros, as the compiled step expects them."""
+        start = self.own_model(request.model, request.round or request.best_round)
+        proximal, correction = request.proximal, request.correction
+        for step in self.steps:
+            correction = step.correction(correction, self.state.memory)
+        extras = make_extras(start.weights, proximal, request.local.clip_norm, correction)
+        if request.round == 0:
+            extras |= {name: extras[name] * 0 for name in ("proximal", "correction") if name in extras}
+        seed = torch_seed(self.seed, Purpose.LOCAL_TRAINING, request.round, self.shard.key)
+        return Task(self.shard.size(Split.TRAIN), request.local, seed, start, extras)
+
+    def finish(self, request: Train, update: Update) -> Update:
+        """Remember what the strategy's steps want to, and give what is sent. A failed update changes no state."""
+        if not self.steps or not update.finite:
+            return update
+        memory = self.state.memory
+        best = self.state.memory_at(request.best_round) if any(step.personalises for step in self.steps) else {}
+        for step in self.steps:
+            update, memory = step.after_training(update, memory)
+        self.state = ClientState(memory, request.round, best)
+        return update
+
+    def own_model(self, model: ModelState, round_number: int) -> ModelState:
+        """The given model itself, unless the strategy personalises it."""
+        for step in self.steps:
+            model = step.own_model(model, self.state.memory_at(round_number))
+        return model
