@@ -86,7 +86,7 @@ class Config:
     reference: ReferenceName | None = None
     name: str = "run"
     seed: int = 0
-    draws: Draws = "by_position"
+    draws: Draws = "by_name"
     rounds: int = 20
     patience: int | None = None
     participation: float = 1.0
