@@ -1,6 +1,7 @@
 """FedDynST's detector (equations 4 to 21): APPNP on a static and a dynamic graph of features, then a 1-D CNN."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +32,11 @@ class GraphLayer(nn.Module):
     def set_static_graph(self, pair_counts: Tensor) -> None:
         information = graphs.mutual_information(pair_counts)
         self.information.copy_(information)
-        self.propagation.copy_(graphs.static_propagation(graphs.static_graph(information), self.layers, self.alpha))
+        self.propagation.copy_(self.static_matrix(graphs.static_graph(information)))
+
+    def static_matrix(self, graph: Tensor) -> Tensor:
+        """What `propagation` holds for this static graph."""
+        return graphs.static_propagation(graph, self.layers, self.alpha)
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
         """The static and the dynamic branch's outputs, each shaped like the windows."""
@@ -46,6 +51,25 @@ class GraphLayer(nn.Module):
         products = dynamic @ torch.cat([static, static[previous]], 1).mT
         joint, shuffled = torch.sigmoid((products.unflatten(2, (2, -1)) * self.critic[:, None]).sum((1, 3))).unbind(1)
         return (masked_mean(shuffled.exp(), mask).log() - masked_mean(joint, mask)) * (count > 1)
+
+
+class LearnedGraphLayer(GraphLayer):
+    """The same two graphs, each under a stack of torch-geometric's GCN or GAT layers in place of APPNP."""
+
+    def __init__(
+        self, shape: Sequence[int], embedding: int, layers: int, alpha: float, straight_through: bool, kind: str
+    ) -> None:
+        super().__init__(shape, embedding, layers, alpha, straight_through)
+        self.static, self.dynamic = (
+            graphs.LearnedPropagation(f"Dense{kind.upper()}Conv", shape[0], layers, alpha) for _ in range(2)
+        )
+
+    def static_matrix(self, graph: Tensor) -> Tensor:
+        return graph
+
+    def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
+        graph = graphs.dynamic_graph(windows, self.theta, self.identity, self.straight_through)
+        return self.static(windows, self.propagation), self.dynamic(windows, graph)
 
 
 class TemporalHead(nn.Module):
@@ -80,6 +104,7 @@ class FedDynST(Classifier):
         kernel: The packets that the convolution spans.
         hidden: The width of the hidden linear layer.
         dropout: The dropout rate after that layer.
+        propagation: The paper's `appnp`, or torch-geometric's `gcn` or `gat` layers in place of its averaging steps.
     """
 
     loss_names = ("total", "cross_entropy", "mutual_information")
@@ -101,6 +126,7 @@ class FedDynST(Classifier):
         kernel: int = 3,
         hidden: int = 64,
         dropout: float = 0.5,
+        propagation: Literal["appnp", "gcn", "gat"] = "appnp",
     ) -> None:
         super().__init__(shape, classes)
         self.save_hyperparameters()
@@ -109,9 +135,14 @@ class FedDynST(Classifier):
         for name, share in {"eta": eta, "mu": mu, "alpha": alpha}.items():
             require(0 <= share <= 1, f"model.{name} is {share}; it must lie between 0 and 1.")
         require(0 <= dropout < 1, f"model.dropout is {dropout}; it must be at least 0 and below 1.")
+        require(propagation in ("appnp", "gcn", "gat"), f"model.propagation is {propagation}; give appnp, gcn or gat.")
         self.noise_width = hidden
         self.head = TemporalHead(shape[1], channels, kernel, hidden, dropout)
-        self.graph_layer = GraphLayer(shape, embedding, layers, alpha, straight_through) if graphs else None
+        self.graph_layer: GraphLayer | None = None
+        if graphs and propagation == "appnp":
+            self.graph_layer = GraphLayer(shape, embedding, layers, alpha, straight_through)
+        elif graphs:
+            self.graph_layer = LearnedGraphLayer(shape, embedding, layers, alpha, straight_through, propagation)
         # As tensors, new values need no new compiled step.
         self.register_buffer("eta", torch.tensor(eta), persistent=False)
         self.register_buffer("mu", torch.tensor(mu), persistent=False)

@@ -1,9 +1,11 @@
 """FedDynST's graphs over features, and APPNP on them (equations 4 to 13)."""
 
+from importlib import import_module
+from types import ModuleType
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 BINS = 16
 _BIN_RANGE = 4.0  # the bins span this many standard deviations to each side; the outer two take what lies beyond
@@ -38,11 +40,15 @@ def static_graph(information: Tensor) -> Tensor:
 
 def static_propagation(graph: Tensor, layers: int, alpha: float) -> Tensor:
     """Equations 10 and 11 as one matrix P, for `windows @ P`: APPNP is linear, so this is APPNP of the identity."""
+    appnp = geometric_layers().APPNP(K=layers, alpha=alpha)
+    return appnp(torch.eye(len(graph), dtype=torch.float64), graph.nonzero().T).T
+
+
+def geometric_layers() -> ModuleType:
+    """`torch_geometric.nn`. It takes a second to import, which a trained APPNP model never needs to spend."""
     # torch-geometric 2.8 scripts a few classes on import, which torch 2.13 warns of and 2.16 cannot do.
     with mock.patch.object(torch.jit, "script", lambda unscripted: unscripted, create=True):
-        from torch_geometric.nn import APPNP  # a second to import, and only a new run needs it
-
-    return APPNP(K=layers, alpha=alpha)(torch.eye(len(graph), dtype=torch.float64), graph.nonzero().T).T
+        return import_module("torch_geometric.nn")
 
 
 def dynamic_graph(windows: Tensor, theta: Tensor, identity: Tensor, straight_through: bool) -> Tensor:
@@ -67,3 +73,19 @@ def propagate(windows: Tensor, graph: Tensor, layers: int, alpha: float) -> Tens
     for _ in range(layers):
         z = z @ damped + alpha * windows
     return z
+
+
+class LearnedPropagation(nn.Module):
+    """APPNP with one of torch-geometric's dense layers, such as `DenseGCNConv`, in place of each averaging step."""
+
+    def __init__(self, layer_name: str, packets: int, layers: int, alpha: float) -> None:
+        super().__init__()
+        self.alpha = alpha
+        self.layers = nn.ModuleList(getattr(geometric_layers(), layer_name)(packets, packets) for _ in range(layers))
+
+    def forward(self, windows: Tensor, graph: Tensor) -> Tensor:
+        """On [batch, packets, features]. The graph has its self-loops, and is one for all windows or one for each."""
+        z = nodes = windows.mT
+        for depth, layer in enumerate(self.layers):
+            z = (1 - self.alpha) * layer(z.relu() if depth else z, graph, add_loop=False) + self.alpha * nodes
+        return z.mT

@@ -18,7 +18,7 @@ _NO_PART_OF_A_RESULT = ("name", "timeout")
 _TRAINING = ("model", "strategy", "local", "finetune", "faults", "rounds", "patience", "participation", "best_by")
 # By model, each switch and the settings of the part that it turns off.
 _MODEL_SWITCHES: dict[str, dict[str, tuple[str, ...]]] = {
-    "FedDynST": {"graphs": ("eta", "mu", "alpha", "layers", "embedding", "straight_through")},
+    "FedDynST": {"graphs": ("eta", "mu", "alpha", "layers", "embedding", "straight_through", "propagation")},
     "RBTNet": {
         "resnet": ("channels", "blocks", "convolutions"),
         "bilstm": ("hidden",),

@@ -97,6 +97,36 @@ def test_dense_propagation_equals_torch_geometric():
         torch.testing.assert_close(ours.T, APPNP(K=3, alpha=0.3)(window.T, graph.nonzero().T))
 
 
+@pytest.mark.parametrize(("propagation", "sparse_layer"), [("gcn", "GCNConv"), ("gat", "GATConv")])
+def test_other_graph_layers_equal_torch_geometrics_sparse_ones(propagation, sparse_layer):
+    model, batch = model_and_batch(4, propagation=propagation, layers=2, alpha=0.25)
+    layer = model.graph_layer
+    for weights in layer.parameters():
+        torch.nn.init.normal_(weights)  # the biases start at 0
+
+    def expected(branch, window, graph):
+        first, second = (getattr(graphs.geometric_layers(), sparse_layer)(PACKETS, PACKETS).double() for _ in range(2))
+        for sparse, dense in zip((first, second), branch.layers, strict=True):
+            shapes = {name: value.shape for name, value in sparse.state_dict().items()}
+            sparse.load_state_dict({name: value.view(shapes[name]) for name, value in dense.state_dict().items()})
+        hidden = 0.75 * first(window.T, graph.nonzero().T) + 0.25 * window.T
+        return (0.75 * second(hidden.relu(), graph.nonzero().T) + 0.25 * window.T).T
+
+    dynamic_graphs = graphs.dynamic_graph(batch.x, layer.theta, layer.identity, False)
+    for window, graph, static, dynamic in zip(batch.x, dynamic_graphs, *layer(batch.x), strict=True):
+        torch.testing.assert_close(static, expected(layer.static, window, model.heat_maps()["static graph"]))
+        torch.testing.assert_close(dynamic, expected(layer.dynamic, window, graph))
+
+
+@pytest.mark.parametrize(("propagation", "learns_edges"), [("gcn", True), ("gat", False)])
+def test_other_graph_layers_learn_their_weights(propagation, learns_edges):
+    model, batch = model_and_batch(propagation=propagation)
+    model.loss(batch)[0].backward()
+    assert model.graph_layer.static.layers[0].lin.weight.grad.any()
+    assert model.graph_layer.dynamic.layers[0].lin.weight.grad.any()
+    assert (model.graph_layer.theta.grad is not None) == learns_edges
+
+
 @given(st.integers(0, 10_000), st.integers(1, 29))
 def test_mutual_information_of_merged_counts_equals_scikit_learn(seed, cut):
     x = windows(30, seed)
