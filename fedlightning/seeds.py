@@ -16,6 +16,7 @@ class Purpose(IntEnum):
     LOCAL_TRAINING = 5
     ADDITIONS = 6
     FAULTS = 7
+    PERSONAL_TRAINING = 8
 
 
 def key_of_name(name: str) -> int:

@@ -16,6 +16,7 @@ from tests.test_commands import FLAD, SMALL, SMALL_RBTNET, TABLE, assert_same_re
 from tests.training.helpers import CUDA
 
 STRATEGIES = "FedProx FedAvgM FedAdam FedYogi FedAdagrad Scaffold Median TrimmedMean Krum MultiKrum NormClipping FedBN"
+STRATEGIES += " FedPer Ditto DynamicScaffold"
 FAULTS = {"faults.dropout": 0.2, "faults.stragglers": 0.3, "faults.bad_clients": 0.2, "faults.behaviour": "noise"}
 
 
@@ -109,6 +110,22 @@ def test_fedbn_scores_and_exports_each_clients_own_model(rows, tmp_path):
     np.testing.assert_allclose(detector.logits(x.numpy()), own(x).detach().numpy(), atol=1e-4)
     with pytest.raises(UserError, match="These do: client_0, client_1"):
         fedlightning.export(run.path, tmp_path / "other", client="nobody")
+
+
+@pytest.mark.parametrize("strategy", ["FedPer", "Ditto"])
+def test_own_models_are_tested_at_home_and_on_the_global_test_set_and_exported(windows, tmp_path, strategy):
+    run = fedlightning.fit(FLAD, windows | {"strategy": strategy, "participation": 1}, out=tmp_path / "run", quiet=True)
+    assert run["clients"]["client_0"]["loss"] != run["clients_global"]["client_0"]["loss"]
+    assert len({scores["loss"] for scores in run["test_by_own_model"].values()} | {run["test"]["loss"]}) == 8
+    assert {scores["samples"] for scores in run["test_by_own_model"].values()} == {run["test"]["samples"]}
+    again = fedlightning.test(run.path)
+    assert (again["clients"], again["test_by_own_model"]) == (run["clients"], run["test_by_own_model"])
+
+    if strategy == "Ditto":  # an export takes seconds
+        own = TrainedRun.open(run.path, client="client_0").model
+        detector = Detector.open(fedlightning.export(run.path, tmp_path / "detector", client="client_0"))
+        x = torch.randn(5, *own.shape)
+        np.testing.assert_allclose(detector.logits(x.numpy()), own(x).detach().numpy(), atol=1e-4)
 
 
 def test_the_report_says_for_each_site_whether_joining_paid(windows, tmp_path):

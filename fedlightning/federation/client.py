@@ -37,9 +37,10 @@ class Client:
 
     def task(self, request: Train) -> Task:
         """Fine-tuning goes without the strategy's terms. They stay as zeros, as the compiled step expects them."""
-        start = self.own_model(request.model, request.round or request.best_round)
-        proximal, correction = request.proximal, request.correction
+        start, proximal, correction = request.model, request.proximal, request.correction
+        memory = self.state.memory_at(request.round or request.best_round)
         for step in self.steps:
+            start = step.start_model(start, memory) if request.round else step.own_model(start, memory)
             correction = step.correction(correction, self.state.memory)
         extras = make_extras(start.weights, proximal, request.local.clip_norm, correction)
         if request.round == 0:
@@ -47,7 +48,17 @@ class Client:
         seed = torch_seed(self.seed, Purpose.LOCAL_TRAINING, request.round, self.shard.key)
         return Task(self.shard.size(Split.TRAIN), request.local, seed, start, extras)
 
-    def finish(self, request: Train, update: Update) -> Update:
+    def personal_task(self, request: Train, task: Task) -> Task | None:
+        """The same work again for a model that stays here, if the strategy asks for that."""
+        for step in self.steps if request.round else ():
+            if personal := step.personal_training(request.model, self.state.memory):
+                correction = task.extras["correction"] * 0 if "correction" in task.extras else None
+                extras = make_extras(request.model.weights, personal.proximal, task.settings.clip_norm, correction)
+                seed = torch_seed(self.seed, Purpose.PERSONAL_TRAINING, request.round, self.shard.key)
+                return task._replace(seed=seed, start=personal.start, extras={**task.extras, **extras})
+        return None
+
+    def finish(self, request: Train, update: Update, personal: Update | None = None) -> Update:
         """Remember what the strategy's steps want to, and give what is sent. A failed update changes no state."""
         if not self.steps or not update.finite:
             return update
@@ -55,6 +66,8 @@ class Client:
         best = self.state.memory_at(request.best_round) if any(step.personalises for step in self.steps) else {}
         for step in self.steps:
             update, memory = step.after_training(update, memory)
+            if personal and personal.finite:
+                memory = step.after_personal_training(personal.state, memory)
         self.state = ClientState(memory, request.round, best)
         return update
 

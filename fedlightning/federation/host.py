@@ -53,8 +53,10 @@ class Host:
                 parts = (self.model.summarise(x, y) for x, y in client.shard.encoded_parts(Split.TRAIN))
                 return reduce(torch.add, parts) if client.shard.size(Split.TRAIN) else None
             case Train():
-                update = self.train([(number,)], {number: client.task(request)}, request.learning_rate)[number]
-                return client.finish(request, update)
+                task = client.task(request)
+                tasks = filter(None, [task, client.personal_task(request, task)])
+                trained = [self.train([(number,)], {number: each}, request.learning_rate)[number] for each in tasks]
+                return client.finish(request, *trained)
             case Evaluate():
                 model = request.model
                 if request.personal_round is not None:

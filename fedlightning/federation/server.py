@@ -11,7 +11,7 @@ from fedlightning.federation.backend import Backend, Delivery, Evaluation
 from fedlightning.federation.messages import Evaluate, Train
 from fedlightning.federation.plan import Plan
 from fedlightning.models.metrics import Scores
-from fedlightning.strategies import ModelState, Strategy, Update
+from fedlightning.strategies import ModelState, Strategy, Update, Validation
 from fedlightning.strategies.state import restore_state, stored_state
 from fedlightning.training.settings import Finetune, LocalSettings
 
@@ -74,6 +74,7 @@ class Server:
         finite = {client: updates[client] for client in sorted(updates) if updates[client].finite}
         figures: dict[str, Tensor] = {}
         if finite:
+            self.strategy.review(list(finite.values()), self._validate_model)
             model, figures = self.strategy.aggregate(state.current, state.previous, list(finite.values()))
             state = replace(state, current=model, previous=state.current)
         state = replace(state, round=state.round + 1, strategy=stored_state(self.strategy))
@@ -134,6 +135,11 @@ class Server:
         clients = range(len(self.backend.names)) if self.strategy.replaces("own_state") else ()
         models = ((client, self.strategy.own_state(client, model)) for client in clients)
         return {client: given for client, given in models if given is not model}
+
+    def _validate_model(self, model: ModelState) -> Validation:
+        found = self.backend.evaluate(Evaluate(Split.VALIDATION, model), {})
+        answered = {client: name for client, name in enumerate(self.backend.names) if name in found.clients}
+        return Validation(found.pooled, {client: found.clients[name] for client, name in answered.items()})
 
     def _standing(self, validation: Evaluation) -> list[float]:
         """The greater the better: the score, then the lower loss."""

@@ -6,7 +6,7 @@ from fedlightning.reports.results import Difference, Measure, Metrics, Results, 
 NOTE = (
     "Balanced accuracy with the federation, minus that of the client's model trained alone, with 95% intervals over "
     "the seeds. Its own test samples are of the kinds it already sees; the global test set also has the others' "
-    "attacks, and is scored by the global model."
+    "attacks. Both are scored by the client's own model, where the run has such scores, or else by the global one."
 )
 
 
@@ -45,7 +45,11 @@ def _federated(row: Row) -> bool:
 
 
 def _on_global_test(client: str) -> Measure:
-    return lambda metrics: metrics["test"]["balanced_accuracy"] if metrics.get("alone", client) == client else None
+    def measure(metrics: Metrics) -> float | None:
+        scores = metrics.get("test_by_own_model", {}).get(client, metrics["test"])
+        return scores["balanced_accuracy"] if metrics.get("alone", client) == client else None
+
+    return measure
 
 
 def _verdict(gap: Difference | None) -> str | None:

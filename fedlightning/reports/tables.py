@@ -141,6 +141,7 @@ def _personal(results: Results) -> Table:
             measures = {
                 "own model": at("clients", name, "accuracy"),
                 "global model": at("clients_global", name, "accuracy"),
+                "own model, on the global test set": at("test_by_own_model", name, "accuracy"),
             }
             rows.append({"": row.label, "client": name} | _spreads(row, measures))
     return _table(results, "personal", "Personalised models", "Accuracy on each client's own test samples.", rows)

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedlightning.strategies import ClientStep
 from fedlightning.strategies.drift import ControlVariate
-from fedlightning.strategies.fedbn import KeepLayers
+from fedlightning.strategies.personal import KeepLayers
 from fedlightning.strategies.state import unpacked
 
 _FORMAT_1_KEYS = {"data", "model", "strategy", "partition", "split", "encoding", "local", "seed", "rounds", "threads"}

@@ -54,7 +54,9 @@ class TrainedRun:
         if client is not None:
             own = own_models(folder)
             require(
-                bool(own), f"The clients of {run} have no models of their own. Fit with --finetune.epochs or FedBN."
+                bool(own),
+                f"The clients of {run} have no models of their own. "
+                "Fit with --finetune.epochs, or the strategy Ditto, FedPer or FedBN.",
             )
             require(
                 client in own, f"{client!r} has no model of its own in {run}. These do: {', '.join(list(own)[:50])}."

@@ -52,13 +52,14 @@ class SimulatedBackend(Backend):
             if 0 < epochs < request.local.epochs:
                 stragglers.append(number)
         updates, devices = self._train(tasks, requests)
+        personal_tasks = {n: task for n in tasks if (task := clients[n].personal_task(requests[n], tasks[n]))}
+        personal = self._train(personal_tasks, requests)[0] if personal_tasks else {}
         for number in self.bad_clients & updates.keys():
             updates[number] = self.faults.sent(updates[number], tasks[number].start, tasks[number].seed)
         heartbeat.mark("aggregating", computing=True)
         # Every rank finishes every client, so that a client's state is wherever it trains next.
-        return Delivery(
-            {n: clients[n].finish(requests[n], update) for n, update in updates.items()}, devices, stragglers
-        )
+        sent = {n: clients[n].finish(requests[n], update, personal.get(n)) for n, update in updates.items()}
+        return Delivery(sent, devices, stragglers)
 
     def finetune(self, requests: Mapping[int, Train]) -> dict[int, Update]:
         """Without faults."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from fedlightning.datamodules.clients import Clients
 from fedlightning.dataset import WINDOW_CLASSES, Split
 from fedlightning.models.metrics import Scores, Tally
+from fedlightning.simulation.backend import CLIENTS_IN_DETAIL
 from fedlightning.strategies import ModelState
 
 Predict = Callable[[Split, Mapping[int, ModelState]], tuple[Tensor, Tensor]]  # by the clients' own models, where given
@@ -36,6 +37,11 @@ def final_scores(
     }
     if own_models:
         scores |= {"clients": by_client(*predict(Split.TEST, own_models)), "clients_global": scores["clients"]}
+    if 0 < len(own_models) <= CLIENTS_IN_DETAIL:  # what an own model has kept of the other clients' knowledge
+        scores["test_by_own_model"] = {
+            sizes.index[client]: Tally.of(*predict(split, dict.fromkeys(range(len(sizes)), model))).scores(classes)
+            for client, model in sorted(own_models.items())
+        }
     if classes == WINDOW_CLASSES:
         labels, right = clients.dataset.label[rows], (logits.argmax(1) == y).numpy()
         hits = {name: right[labels.codes == code] for code, name in enumerate(labels.names)}

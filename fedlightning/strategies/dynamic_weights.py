@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedlightning.strategies.averaging import FedAvg
+from fedlightning.strategies.drift import Scaffold
 from fedlightning.strategies.strategy import Aggregate, ModelState, Update, weighted_mean
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,11 @@ class DynamicWeights(FedAvg):
         if self.compare == "differences":
             local, shared = local - shared, shared - previous.weights.double()
         return 0.5 + 0.5 * torch.cosine_similarity(local, shared, 0) if shared.any() else shared.new_ones(())
+
+
+@dataclass
+class DynamicScaffold(DynamicWeights, Scaffold):
+    """FedDynST's dynamic weights, on updates that SCAFFOLD has kept from drifting apart."""
 
 
 def _standing(losses: Tensor) -> Tensor:

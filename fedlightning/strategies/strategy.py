@@ -61,14 +61,35 @@ class Aggregate(NamedTuple):
     figures: dict[str, Tensor]
 
 
+class PersonalTraining(NamedTuple):
+    """A second training in a round, of a model that stays with the client.
+
+    It begins at `start`, and adds proximal/2 · ‖w − global w‖² to its loss.
+    """
+
+    start: ModelState
+    proximal: float
+
+
+class Validation(NamedTuple):
+    """A model's scores on all clients' validation samples pooled, and on each client's, by its number."""
+
+    pooled: dict[str, Any]
+    clients: dict[int, dict[str, Any]]
+
+
 class ClientStep:
     """A strategy's part on the client. It holds no state: each client gives it its own `memory`."""
 
     personalises = False  # whether `own_model` gives another model than the shared one
 
     def own_model(self, shared: ModelState, memory: Memory) -> ModelState:
-        """The model that the client starts a round from and is judged by."""
+        """The model that the client is judged by, and fine-tunes."""
         return shared
+
+    def start_model(self, shared: ModelState, memory: Memory) -> ModelState:
+        """The model that the client trains into its update."""
+        return self.own_model(shared, memory)
 
     def correction(self, sent: Tensor | None, memory: Memory) -> Tensor | None:
         """What the client adds to each gradient, given what the server sent for that."""
@@ -77,6 +98,14 @@ class ClientStep:
     def after_training(self, update: Update, memory: Memory) -> tuple[Update, Memory]:
         """What the client sends, and its next memory."""
         return update, memory
+
+    def personal_training(self, shared: ModelState, memory: Memory) -> PersonalTraining | None:
+        """If this gives one, the strategy's `proximal` must give a number, so that one step serves both trainings."""
+        return None
+
+    def after_personal_training(self, trained: ModelState, memory: Memory) -> Memory:
+        """The client's next memory."""
+        return memory
 
 
 class Strategy(ABC):
@@ -129,6 +158,9 @@ class Strategy(ABC):
     def message_bytes(self, state: ModelState) -> int:
         """What passes each way between the server and a client in a round."""
         return state.nbytes
+
+    def review(self, updates: Sequence[Update], validate: Callable[[ModelState], Validation]) -> None:  # noqa: B027
+        """Just before `aggregate`. Each call of `validate` sends a model, such as an update's, to all clients."""
 
     @abstractmethod
     def aggregate(self, current: ModelState, previous: ModelState, updates: Sequence[Update]) -> Aggregate:

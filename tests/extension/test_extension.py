@@ -211,6 +211,7 @@ def test_what_cannot_work_is_refused_in_words(tmp_path, options, words):
     [
         ["examples.model"],
         pytest.param(["examples.strategy"], marks=pytest.mark.slow),
+        pytest.param(["examples.moon"], marks=pytest.mark.slow),
         pytest.param(["examples.data"], marks=pytest.mark.slow),
         ["fedlightning", "fit", "--config", ROOT / "examples" / "config.yaml", "--allow-import", "examples"],
     ],

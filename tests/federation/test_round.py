@@ -59,6 +59,23 @@ def test_a_round_of_dynamic_weights():
     assert after.current.weights.tolist() == pytest.approx([1.2, 0, 5.6])
 
 
+def test_a_strategy_can_ask_for_validation_scores_of_the_updates():
+    class KeepBest(FedAvg):
+        def review(self, updates, validate):
+            self.found = [validate(update.state) for update in updates]
+
+        def combine(self, current, previous, updates):
+            best = np.argmax([validation.pooled["accuracy"] for validation in self.found])
+            return super().combine(current, previous, [updates[best]])
+
+    after, _ = server(strategy := KeepBest(), TwoClients(([6, 0, 0], [1, 4, 0]))).train_round(START, {})
+    assert [{c: s["accuracy"] for c, s in each.clients.items()} for each in strategy.found] == [
+        {0: 0.8, 1: 0.8},
+        {0: 0.95, 1: 0.95},
+    ]
+    assert after.current.weights.tolist() == [1, 4, 4]
+
+
 def test_the_state_alone_carries_a_strategy_to_a_new_server():
     progress = run(server(FedAvgM(), rounds=1))
     run_rounds(server(FedAvgM(), rounds=2), progress, [])

@@ -8,6 +8,7 @@ from torch import nn
 
 from fedlightning.errors import UserError
 from fedlightning.strategies import (
+    DynamicScaffold,
     FedAdam,
     FedAvgM,
     FedBN,
@@ -41,6 +42,15 @@ def test_scaffold_moves_its_variate_by_the_share_of_clients_that_trained():
     strategy.aggregate(start, start, [sent(0, [0, 0], [0.0, 8.0])])
     assert corrections()[2] == [2, 3]
     assert strategy.message_bytes(start) == 16
+
+
+def test_dynamic_scaffold_has_the_dynamic_weights_and_the_plain_mean_of_the_variates():
+    strategy, start = DynamicScaffold(), state(1, 0)
+    strategy.prepare(nn.Linear(1, 1), clients=2, per_round=2)
+    updates = [update([2, 0], loss=1.0), update([0, 2], loss=3.0)]
+    updates = [each._replace(gradient=4 * each.state.weights) for each in updates]
+    assert strategy.aggregate(start, start, updates).state.weights.tolist() == pytest.approx([1.4, 0.6])
+    assert strategy.correction(0).tolist() == [4, 4]
 
 
 def test_fedbn_gives_a_client_its_own_batch_norm_under_the_shared_layers():
