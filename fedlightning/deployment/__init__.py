@@ -1,0 +1,1 @@
+"""Federating between machines: identities, the links that carry signed messages, and masking."""
