@@ -1,4 +1,4 @@
-"""The folder carrier. `EXCHANGE/SITE/to-site` and `EXCHANGE/SITE/to-coordinator` each have one writer and one reader."""
+"""The folder carrier. `EXCHANGE/SITE/to-site` and `EXCHANGE/SITE/to-coordinator` have one writer each."""
 
 import hashlib
 import os

@@ -69,7 +69,7 @@ class CoordinatorLink:
     def __init__(self, kit: Kit, run_id: str, folder: Path, carrier: Carrier, notes: Notes) -> None:
         self._kit, self._folder, self._carrier, self._notes = kit, folder, carrier, notes
         self._run_id, self._number = run_id, -1
-        self._run_started_ns = self._first_start_ns()
+        self._started_ns = self._first_start_ns()
         self._answers: dict[str, Message] = {}  # each site's last
         for site in kit.sites:
             stored = _read_stored(kit, self._answer_path(site))
@@ -107,12 +107,17 @@ class CoordinatorLink:
         roster, awaited = self._kit.roster_fingerprint, {}
         for site, payload in sorted(requests.items()):
             digest = request_digest(roster, self._run_id, self._number, payload).hex()
-            if site not in self._answers or self._answers[site].header.request_digest != digest:
-                header = Header(
-                    REQUEST, COORDINATOR, site, roster, self._run_id, self._run_started_ns, self._number, digest
+            last = self._answers[site].header if site in self._answers else None
+            if last and last.number >= self._number:
+                require(
+                    last.request_digest == digest,
+                    f"{site} has already answered request {last.number}, and would refuse this request {self._number}, "
+                    "which is older or differs. The run's settings or files have changed: start a new run.",
                 )
-                self._carrier.post(site, REQUEST, seal(self._kit, header, payload))
-                awaited[site] = digest
+                continue
+            header = Header(REQUEST, COORDINATOR, site, roster, self._run_id, self._started_ns, self._number, digest)
+            self._carrier.post(site, REQUEST, seal(self._kit, header, payload))
+            awaited[site] = digest
         return awaited
 
     def _take(self, origin: str, data: bytes, awaited: dict[str, str]) -> None:

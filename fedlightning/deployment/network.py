@@ -8,7 +8,6 @@ silent peer block all new connections, never notices a dead link, and allocates 
 import logging
 import socket
 import threading
-import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress

@@ -30,7 +30,7 @@ def write_into(folder: int, name: str, content: bytes, permissions: int) -> None
     partial = f".{name}.partial"
     with suppress(FileNotFoundError):
         os.unlink(partial, dir_fd=folder)
-    with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, permissions, dir_fd=folder), "wb") as file:
+    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, permissions, dir_fd=folder), "wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())

@@ -1,5 +1,6 @@
 """Mutual TLS between the keys that a roster pins."""
 
+import ipaddress
 import logging
 import select
 import socket
@@ -95,11 +96,8 @@ class Gate:
         address = self._kit.roster.address
         host, port = split_address(address)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
-            with socket.socket(family) as probe:
-                probe.bind((host, 0))
-        except OSError:
-            log.warning("%s is not an address of this machine, so port %d is opened on all of them.", host, port)
+        if not _is_local(host, family):
+            log.warning("%s is not among this machine's addresses, so port %d is opened on all of them.", host, port)
             host = ""
         try:
             return socket.create_server((host, port), family=family)
@@ -157,6 +155,17 @@ class Gate:
     def _pinned_name(self, secured: ssl.SSLSocket) -> str | None:
         certificate = x509.load_der_x509_certificate(secured.getpeercert(binary_form=True) or b"")
         return self._kit.roster.name_of(certificate.public_key())
+
+
+def _is_local(host: str, family: socket.AddressFamily) -> bool:
+    try:
+        with socket.socket(family) as probe:
+            probe.bind((host, 0))
+            bound = probe.getsockname()[0]
+    except OSError:
+        return False
+    # Debian resolves a machine's name to a loopback address, which no site could reach.
+    return host in (bound, "localhost") or not ipaddress.ip_address(bound).is_loopback
 
 
 def _is_about_certificates(error: ssl.SSLError) -> bool:
