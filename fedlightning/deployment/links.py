@@ -85,8 +85,10 @@ class CoordinatorLink:
         passed since the call.
         """
         needed = len(requests) if quorum is None else quorum
-        if number < max(self._number, 0) or not requests.keys() <= set(self._kit.sites):
-            raise ValueError(f"Request {number} must not go back, and must be for sites of the roster.")
+        if number <= self._number or not requests.keys() <= set(self._kit.sites):
+            raise ValueError(
+                f"Request {number} must have a higher number than the last, and be for sites of the roster."
+            )
         require(quorum is None or 0 < quorum <= len(requests), f"A quorum must be from 1 to {len(requests)} sites.")
         self._number = number
         awaited = self._post_requests(requests)

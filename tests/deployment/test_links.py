@@ -63,7 +63,7 @@ def test_asks_are_answered_and_old_files_go(coordinator, visit, tmp_path):
             assert link.ask(number, dict.fromkeys("CBA", b"!")) == {"A": b"A!", "B": b"B!", "C": b"C!"}
             assert {(done.result().run_id, done.result().number) for done in visits} == {("run", number)}
             digests |= {done.result().digest for done in visits}
-        with pytest.raises(ValueError, match="must not go back"):
+        with pytest.raises(ValueError, match="higher number"):
             link.ask(4, {"A": b""})
     assert len(digests) == 3
     assert [path.name[:6] for path in (tmp_path / "exchange").rglob("*.message")] == ["answer"] * 3
@@ -93,8 +93,8 @@ def test_a_restarted_coordinator_needs_no_site_for_what_was_answered(coordinator
     shutil.rmtree(tmp_path / "exchange")
     with coordinator() as link:
         assert link.ask(3, {"A": b"x"}) == {"A": b"Ax"}
-        with pytest.raises(UserError, match="already answered request 3"):
-            link.ask(3, {"A": b"y"})
+    with coordinator() as link, pytest.raises(UserError, match="already answered request 3"):
+        link.ask(3, {"A": b"y"})
 
 
 def test_a_restarted_site_repeats_its_answer_but_never_gives_another(federation, site, inbox, logged):

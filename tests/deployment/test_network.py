@@ -90,6 +90,10 @@ def test_other_kits_and_versions_are_refused_at_the_site_and_the_run_goes_on(tmp
             said = kits(tmp_path / "hub", approve=requests, coordinator=network.address)
             fingerprint = said.split("Roster fingerprint: ")[1].split()[0]
             kits(tmp_path / sites[-1], complete=tmp_path / "hub/roster.json", fingerprint=fingerprint)
+        # A site that was shut out still has a valid certificate, and may trust the coordinator's new one.
+        roster = json.loads((tmp_path / "dropped/roster.json").read_text())
+        roster["certificates"]["coordinator"] = (tmp_path / "hub/certificate.pem").read_text()
+        (tmp_path / "dropped/roster.json").write_text(json.dumps(roster))
         # A kit that its own machine takes for current, so that the coordinator must refuse it.
         shutil.copytree(tmp_path / "A", tmp_path / "expired")
         shutil.copytree(tmp_path / "hub", tmp_path / "past")
@@ -106,7 +110,7 @@ def test_other_kits_and_versions_are_refused_at_the_site_and_the_run_goes_on(tmp
             f"import socket; link = socket.create_connection(('{COORDINATOR}', {PORT})); print(flush=True); input()"
         )
         network.start("A", [sys.executable, "-c", silent], stdin=subprocess.PIPE, stdout=subprocess.PIPE).stdout.read(1)
-        refusals = {"other/A": "is a stranger's", "dropped": "is a stranger's", "A": "another version"}
+        refusals = {"other/A": "is a stranger's", "dropped": "not on its roster", "A": "another version"}
         refusals["expired"] = "certificate expired"
         sites = {kit: Party(network, "A", tmp_path / kit, 1, flags=["next-version"]) for kit in refusals}
         for kit, words in refusals.items():
