@@ -12,7 +12,8 @@ import pandas as pd
 from fedlightning.dataset import Dataset, Names, Split
 from fedlightning.errors import require
 from fedlightning.seeds import Purpose, generator, key_of_name
-from fedlightning.tables.names import natural_order
+from fedlightning.tables.labels import without_unused
+from fedlightning.tables.names import listed, natural_order
 
 from .controls import Control
 from .partitioners import Partitioner
@@ -188,6 +189,17 @@ class _Splitter:
             return iter([(0, rows)] if len(rows) else [])
         places = pd.Series(rows).groupby(client.codes[rows]).indices
         return ((key_of_name(client.names[code]), rows[found]) for code, found in places.items())  # type: ignore[call-overload]
+
+
+def samples_of_site(dataset: Dataset, site: str) -> Dataset:
+    """The samples of the client of this name or, if there is none, all of them under this name."""
+    names, notes = dataset.client.names, []
+    if site in names and len(names) > 1:
+        dataset = dataset[np.flatnonzero(dataset.client.codes == names.index(site))]
+    elif len(names) > 1:
+        notes.append(f"The data have no client called {site!r}, so all of {listed(names)} count as this site's.")
+    client, label = Names.repeat(site, len(dataset)), without_unused(dataset.label)
+    return replace(dataset, client=client, label=label, warnings=(*dataset.warnings, *notes))
 
 
 def _assign(dataset: Dataset, partitioner: Partitioner | None, seed: int, draws: Draws) -> Names:

@@ -6,6 +6,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
+from fedlightning.telemetry import switch_off_telemetry
+
+switch_off_telemetry()
+
 _PACKAGE = Path(__file__).parent
 _BESIDE = () if (_PACKAGE / "datamodules").is_dir() else ("callbacks", "configs", "datamodules")
 
@@ -28,7 +32,21 @@ if _BESIDE:
 _HOMES = dict.fromkeys(("fit", "prepare", "test"), "api")
 _HOMES |= {"inspect": "traffic.capture.inspection", "report": "reports", "sweep": "studies.sweep"}
 _HOMES |= {"export": "runs.export", "calibrate": "detection.calibration", "detect": "detection.alerts"}
-__all__ = ["calibrate", "detect", "export", "fit", "inspect", "prepare", "report", "sweep", "test"]
+_HOMES |= {"kits": "deployment.kits", "serve": "deployment.coordinator", "join": "deployment.joining"}
+__all__ = [
+    "calibrate",
+    "detect",
+    "export",
+    "fit",
+    "inspect",
+    "join",
+    "kits",
+    "prepare",
+    "report",
+    "serve",
+    "sweep",
+    "test",
+]
 
 
 def __getattr__(name: str) -> Any:

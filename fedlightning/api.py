@@ -111,6 +111,8 @@ def fit(
     # Whatever can be refused is, before the data are read.
     run = choose_folder(settings.name, out, resume) if leads() else RunFolder(Path())
     if leads() and run.config.exists():
+        real = any(Path(run.path, name).is_dir() for name in ("exchange", "site"))
+        require(not real, f"{run.path} is a real federation's. Go on with it by serve or join.")
         stored, checkpoint = read_yaml(run.config), last_checkpoint(run)
         kept = {key: v for key, v in kept_settings(stored, checkpoint).items() if key.partition(".")[0] not in given}
         if kept:
@@ -162,13 +164,17 @@ def test(run: str | Path, overrides: Overrides = (), *, allow_import: Sequence[s
     require(not fixed, f"test takes other data and devices, but no other settings: {'; '.join(fixed)}.")
 
     other_data = any(key.startswith("data") for key in changes)
+    require(
+        other_data or metadata["data"] is not None, f"The data of {run} are at its sites. Name others with --data.path."
+    )
     source = settings.data
     if other_data and isinstance(source, Table) and isinstance(encoder, TableEncoder) and source.path:
         path = source.test_path if "data.test_path" in changes and source.test_path else source.path
         source = source.for_model(path, encoder, metadata["classes"])
     dataset = source.load(settings.seed)
     require(len(dataset) > 0, "The data hold no samples. Check data.path.")
-    own_data = digest_of(dataset, sample_hashes(dataset)) == metadata["data"]
+    original = settings.of_site(dataset)
+    own_data = digest_of(original, sample_hashes(original)) == metadata["data"]
     require(
         own_data or other_data,
         f"The data have changed since {run} was trained, so its test samples are unknown. "

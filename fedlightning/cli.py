@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedlightning import display
+from fedlightning.deployment import commands as deployment
 from fedlightning.errors import RunFailed, UserError, require
 from fedlightning.simulation.launchers import leads
 
@@ -20,7 +21,15 @@ log = logging.getLogger("fedlightning")
 def program() -> int:
     """`main` in a process of its own, which need not search the millions of objects that torch imports for garbage."""
     gc.set_threshold(100_000, 20, 100)
-    if not set(sys.argv[1:2]) <= {"-h", "--help", "configs", "inspect", "calibrate", "detect"}:  # these draw nothing
+    if not set(sys.argv[1:2]) <= {
+        "-h",
+        "--help",
+        "configs",
+        "kits",
+        "inspect",
+        "calibrate",
+        "detect",
+    }:  # these draw nothing
         from fedlightning.runs.cache import redirect_matplotlib
 
         redirect_matplotlib()
@@ -204,17 +213,24 @@ def _parser() -> argparse.ArgumentParser:
     export = add(_export, "export", "write a run's model as a detector")
     calibrate = add(_calibrate, "calibrate", "set a detector's threshold from a site's benign captures")
     detect = add(_detect, "detect", "print alerts, as JSON lines, for captures, a pipe or tables")
+    kits = add(deployment.run_kits, "kits", "issue the identities of a coordinator and its sites")
+    serve = add(deployment.run_serve, "serve", "coordinate a federation of real sites", add_help=False)
+    join = add(deployment.run_join, "join", "train with other sites, on data that stay here")
+    deployment.add_arguments(kits, serve, join)
 
     configs = add(_configs, "configs", "list the shipped configs and studies, which --config finds by name")
     configs.add_argument("--out", metavar="DIR", help="copy them into this folder")
 
-    for command in (fit, prepare):
+    for command in (fit, prepare, serve):
         command.add_argument("-h", "--help", action=_HelpWithSettings, nargs=0, help="show this, and every setting")
         command.add_argument("--config", required=True, metavar="FILE", help="the settings; any of them is a flag too")
         for component in ("data", "partition", "model", "strategy"):
             command.add_argument(f"--{component}.help", action=_HelpWithSettings, help=argparse.SUPPRESS)
-    fit.add_argument("--out", metavar="DIR", help="the run folder, in place of logs/NAME/version_N")
-    fit.add_argument("--resume", action="store_true", help="continue the run in --out, or the newest of this name")
+    for command in (fit, serve):
+        command.add_argument("--out", metavar="DIR", help="the run folder, in place of logs/NAME/version_N")
+        command.add_argument(
+            "--resume", action="store_true", help="continue the run in --out, or the newest of this name"
+        )
     fit.add_argument("--print_config", action="store_true", help="print the resolved settings, and stop")
     test.add_argument("run", metavar="RUN", help="a run folder, or a detector to test on the drill in --data.path")
     export.add_argument("run", metavar="RUN", help="a run folder")
@@ -239,9 +255,9 @@ def _parser() -> argparse.ArgumentParser:
     sweep.epilog = "--devices N does N runs at a time. Repeating the command does only the runs that are missing."
     report.add_argument("folder", metavar="DIR", help="a run folder or a study folder")
     report.add_argument("--target", type=float, metavar="ACCURACY", help="count the rounds to this validation accuracy")
-    for command in (fit, prepare, test, sweep):
+    for command in (fit, prepare, test, sweep, serve, join):
         command.add_argument("--data.path", dest="data_path", metavar="PATH", help="where the data lie")
-    for command in (fit, prepare, test, sweep, export):
+    for command in (fit, prepare, test, sweep, export, serve, join):
         command.add_argument(
             "--allow-import", action="append", default=[], metavar="PACKAGE", help="let the config name its classes"
         )

@@ -77,6 +77,10 @@ def scores_table(metrics: dict[str, Any]) -> str:
         body = [[name, number(scores["accuracy"]), number(shared[name]["accuracy"])] for name, scores in clients]
         title = "Above, the clients use their own models. Their accuracy:\n"
         parts.append(title + table([["", "own model", "global model"], *body[:_CLIENTS_SHOWN]]))
+    if alone := metrics.get("training_alone"):
+        pairs = [("federated", clients[0][1]), ("trained alone", alone)]
+        body = [[name, scores["samples"], *(number(scores.get(key)) for key in columns)] for name, scores in pairs]
+        parts.append("On this site's own test samples:\n" + table([["", "samples", *columns.values()], *body]))
     if metrics.get("bad_clients"):
         parts.append(f"Simulated bad clients: {printable(', '.join(metrics['bad_clients'][:_CLIENTS_SHOWN]))}")
     if "weighted" in test:

@@ -66,7 +66,7 @@ def test_the_commands_of_a_page_run(page, folder, request, capsys):
         if "10_gas_final.arff" in command:
             shutil.copy(request.getfixturevalue("real_data") / "tables/scada2014/10_gas_final.arff", folder)
         more = {"fit": QUICK, "sweep": [*QUICK, "--seeds=1"]}.get(command[0], [])
-        more = more + ["--data.simulated_episodes=50"] * ("plant" in command)
+        more = more + ["--data.simulated_episodes=50", "--rounds=12"] * ("plant" in command)
         assert main(command + more) == 0, capsys.readouterr().err
 
 

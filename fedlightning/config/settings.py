@@ -11,7 +11,7 @@ from lightning import LightningModule
 from lightning.fabric.loggers import Logger
 from lightning.pytorch.callbacks import Callback as TrainerCallback
 
-from fedlightning.datamodules.clients import Clients, Draws
+from fedlightning.datamodules.clients import Clients, Draws, samples_of_site
 from fedlightning.datamodules.controls import Control
 from fedlightning.datamodules.partitioners import Partitioner
 from fedlightning.datamodules.splits import SplitSettings
@@ -53,6 +53,7 @@ class Config:
         faults: Simulated clients that drop out, lag or do harm.
         control: Pool the clients, train one alone, or keep a client or an attack type unseen.
         reference: Fit this scikit-learn model to the pooled training samples, in place of the federation.
+        site: Take the data as those of this one client. If they have a client of this name, leave out the others.
         name: Runs go to logs/NAME/version_N.
         seed: Draws the sample, the split, the first weights, each round's clients and their batches.
         draws: A client's split and seeds follow from its name. With by_position, they follow from its place among all
@@ -84,6 +85,7 @@ class Config:
     faults: Faults = field(default_factory=Faults)
     control: Control = field(default_factory=Control)
     reference: ReferenceName | None = None
+    site: str | None = None
     name: str = "run"
     seed: int = 0
     draws: Draws = "by_name"
@@ -150,6 +152,10 @@ class Config:
     def trainer_callbacks(self) -> list[TrainerCallback]:
         return [callback for callback in self.callbacks if isinstance(callback, TrainerCallback)]
 
+    def of_site(self, dataset: Dataset) -> Dataset:
+        return dataset if self.site is None else samples_of_site(dataset, self.site)
+
     def deal(self, dataset: Dataset) -> Clients:
-        added = self.data.additions(self.seed)
+        dataset, added = self.of_site(dataset), self.data.additions(self.seed)
+        added = added and self.of_site(added)
         return Clients.deal(dataset, self.split, self.partition, self.seed, self.control, added, self.draws)

@@ -1,6 +1,5 @@
 """The `kits` command: identities for a trial, or for real sites whose private keys never leave them."""
 
-import argparse
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
@@ -29,20 +28,6 @@ from fedlightning.deployment.storage import SHARED, store
 from fedlightning.errors import UserError, require
 
 DEFAULT_DAYS = 365
-OPTIONS = ("out", "sites", "request", "approve", "complete", "coordinator", "fingerprint", "days")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The flags of `kits`. Their names are `OPTIONS`."""
-    step = parser.add_mutually_exclusive_group(required=True)
-    step.add_argument("--sites", nargs="+", metavar="NAME", help="for a trial: make every party's kit here")
-    step.add_argument("--request", metavar="NAME", help="step 1, at a site: make its key and a signing request")
-    step.add_argument("--approve", nargs="+", metavar="FILE", help="step 2, at the coordinator: issue the roster")
-    step.add_argument("--complete", metavar="ROSTER", help="step 3, at a site: add the roster to its kit")
-    parser.add_argument("--out", required=True, metavar="DIR", help="the kit; with --sites, a folder of kits")
-    parser.add_argument("--coordinator", metavar="HOST:PORT", help="where sites connect, for --sites and --approve")
-    parser.add_argument("--fingerprint", help="the roster's, got by another channel than the roster, for --complete")
-    parser.add_argument("--days", type=int, metavar="N", help=f"how long the kits last ({DEFAULT_DAYS})")
 
 
 def kits(

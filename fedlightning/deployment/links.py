@@ -42,7 +42,9 @@ class Request:
 
 
 @contextmanager
-def coordinator_link(kit: Kit, run_id: str, folder: Path, exchange: Path | None = None) -> Iterator["CoordinatorLink"]:
+def coordinator_link(
+    kit: Kit, run_id: str, folder: Path, exchange: str | Path | None = None
+) -> Iterator["CoordinatorLink"]:
     """`folder` keeps the link's state across restarts. Without `exchange`, messages go over the network."""
     require(kit.is_coordinator, f"{kit.path} is the kit of the site {kit.name}. Give the coordinator's kit.")
     notes = Notes()
@@ -51,7 +53,7 @@ def coordinator_link(kit: Kit, run_id: str, folder: Path, exchange: Path | None 
 
 
 @contextmanager
-def site_link(kit: Kit, folder: Path, exchange: Path | None = None) -> Iterator["SiteLink"]:
+def site_link(kit: Kit, folder: Path, exchange: str | Path | None = None) -> Iterator["SiteLink"]:
     """`folder` keeps the last answer across restarts. Without `exchange`, messages go over the network."""
     require(not kit.is_coordinator, f"{kit.path} is the coordinator's kit. Give a site's kit.")
     notes = Notes()
@@ -175,6 +177,10 @@ class SiteLink:
             require(stored.header.sender == kit.name, f"{folder} belongs to another site. Use another --out.")
             self._send_answer(stored.header, self._path.read_bytes())
 
+    @property
+    def last_answered(self) -> int | None:
+        return self._answered.number if self._answered else None
+
     def next_request(self, wait: bool = True) -> Request | None:
         """The newest request that was neither answered nor handed out. None only if `wait` is false."""
         reminder = _Reminder()
@@ -297,7 +303,7 @@ class _Reminder:
         return True
 
 
-def _open_carrier(kit: Kit, exchange: Path | None, notes: Notes) -> Carrier:
+def _open_carrier(kit: Kit, exchange: str | Path | None, notes: Notes) -> Carrier:
     if exchange is not None:
         return FolderCarrier(kit, Path(exchange), notes)
     require(

@@ -28,6 +28,10 @@ _OFFER_BYTES = _KEY_BYTES + SIGNATURE_BYTES
 _PURPOSE = "masking key"
 
 
+class OutOfRange(UserError):
+    """A value does not fit the fixed-point words. It is never clipped."""
+
+
 @dataclass(frozen=True)
 class _FixedPoint:
     """Words are uint64, whose arithmetic wraps by itself, or for more bits Python's integers, reduced when written."""
@@ -41,7 +45,7 @@ class _FixedPoint:
         with np.errstate(over="ignore"):
             scaled = np.rint(np.ldexp(values, self.fraction_bits))
         if not (np.abs(scaled) < 2.0**magnitude_bits).all():
-            raise UserError(
+            raise OutOfRange(
                 f"A value to be summed is out of range, so nothing was sent: a secure sum over {site_count} sites "
                 f"takes sizes below {2.0 ** (magnitude_bits - self.fraction_bits):.4g}."
             )

@@ -14,8 +14,9 @@ from fedlightning.training import heartbeat
 def run_rounds(server: Server, progress: Progress, callbacks: Sequence[Callback]) -> None:
     """Train the rounds that remain."""
     restore_state(server.strategy, progress.state.strategy)
+    validating = "train" if server.backend.sends_ahead else "evaluate"  # the clients then also train, which is longer
     announce(callbacks, progress, "on_fit_start", server.plan, progress)
-    with progress.timing("evaluate"):
+    with progress.timing(validating):
         validation = server.validate(progress.state)
     if progress.round == 0:
         with progress.timing("train"):
@@ -25,7 +26,7 @@ def run_rounds(server: Server, progress: Progress, callbacks: Sequence[Callback]
         heartbeat.mark("assigning the clients' work", round_number=progress.round + 1)
         with progress.timing("train"):
             state, result = server.train_round(progress.state, validation.clients)
-        with progress.timing("evaluate"):
+        with progress.timing(validating):
             validation = server.validate(state)
         progress.state = state
         report = _report(server, progress, result, validation)

@@ -87,6 +87,12 @@ class Tally(NamedTuple):
             "confusion": confusion,
         }
 
+    def percentiles(self, index: int) -> list[float]:
+        """The percentiles 0 to 100 of a class's probability among its own samples, from fixed bins."""
+        reached = self.histograms[index][1].cumsum()
+        bins = np.searchsorted(reached, np.linspace(1, reached[-1], 101))
+        return torch.tensor(_BIN_EDGES[bins]).sigmoid().tolist() if reached[-1] else []
+
     def curves(self, classes: Sequence[str]) -> dict[str, list[list[float]]]:
         """The ROC and the precision-recall curve as [x, y], on fixed x so that runs can be averaged.
 

@@ -40,6 +40,9 @@ def global_table(results: Results) -> Table:
 
 
 def audit_tables(results: Results) -> list[Table]:
+    if not _audited(results):  # a coordinator has no samples
+        return []
+
     def copies(metrics: Metrics) -> int:
         return metrics["test"]["samples"] - metrics["test_without_copies"]["samples"]
 
@@ -211,6 +214,7 @@ def _label_in_paper(row: dict[str, Cell]) -> str:
 def _audited(results: Results) -> list[Row]:
     """The first method's rows, without those whose audit repeats an earlier one's."""
     rows = [row for row in results.rows if row.method == results.rows[0].method]
+    rows = [row for row in rows if all("audit" in metrics for metrics in row.all_runs)]
     return list({repr([metrics["audit"] for metrics in row.all_runs]): row for row in reversed(rows)}.values())[::-1]
 
 

@@ -43,14 +43,16 @@ class Recorder:
     callbacks: list[Callback] = field(default_factory=list)
     started: float = field(default_factory=time)
 
-    def add_callbacks(self, settings: Config, values: dict[str, Any], counts: pd.DataFrame, quiet: bool) -> None:
-        """Loggers get the settings' `values`. The clients in `counts`, clients × labels, get curves of their own."""
+    def add_callbacks(
+        self, settings: Config, values: dict[str, Any], counts: pd.DataFrame, quiet: bool, in_detail: Sequence[str]
+    ) -> None:
+        """Loggers get the settings' `values`. `counts` are clients × labels, and the clients `in_detail` get curves."""
         model, simulated, added = (
             self.agreement.model,
             self.run_summary["simulated"],
             self.run_summary["simulated_added"],
         )
-        tags, matrices = Tags(counts.index.tolist(), simulated, added > 0), {"samples by client and class": counts}
+        tags, matrices = Tags(in_detail, simulated, added > 0), {"samples by client and class": counts}
         features = [feature.name for feature in self.agreement.description.features]
         for title, matrix in model.heat_maps().items():
             labels = features if len(features) == len(matrix) else None

@@ -107,7 +107,8 @@ class Simulation:
         self.progress.seconds["prepare"] += perf_counter() - started_summary
         metadata = checkpoint_metadata(self.agreement, clients.dataset.simulated, clients.digest)
         recorder = Recorder(run, self.agreement, metadata, summary, self.backend.host.clients)
-        recorder.add_callbacks(settings, compared, clients.label_counts().head(CLIENTS_IN_DETAIL), quiet)
+        counts = clients.label_counts().head(CLIENTS_IN_DETAIL)
+        recorder.add_callbacks(settings, compared, counts, quiet, counts.index.tolist())
         rank = partial(self._run_rank, recorder, compared, settings.threads)
         launch(rank, kind, devices, settings.threads, settings.timeout)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedlightning.errors import require
-from fedlightning.strategies.strategy import Aggregate, ModelState, Strategy, Update, weighted_mean
+from fedlightning.strategies.strategy import Aggregate, ModelState, Strategy, Update, Weighing, weighted_mean
 
 
 class FedAvg(Strategy):
@@ -16,6 +16,8 @@ class FedAvg(Strategy):
     A subclass replaces `combine`, `server_step` or the local objective. Those that replace different ones compose:
     `class RobustAdam(FedAdam, Median)`.
     """
+
+    sums_suffice = True
 
     def __post_init__(self) -> None:
         """Checks the settings of a subclass that is a dataclass."""
@@ -45,6 +47,11 @@ class FedAvg(Strategy):
 
 class Uniform(FedAvg):
     """Weigh all clients equally: the control for dynamic weights."""
+
+    sums_suffice = True
+
+    def client_weight(self, update: Update, weighing: Weighing) -> float:
+        return 1.0
 
     def combine(self, current: ModelState, previous: ModelState, updates: Sequence[Update]) -> Aggregate:
         return weighted_mean(current, updates, torch.ones(len(updates)))

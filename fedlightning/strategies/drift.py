@@ -44,6 +44,7 @@ class Scaffold(Uniform):
     server_learning_rate: float = 1.0
     clients: int = field(default=0, init=False, repr=False)
     shared: Tensor = field(init=False, repr=False)
+    sums_suffice = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

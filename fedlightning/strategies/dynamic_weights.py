@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedlightning.strategies.averaging import FedAvg
 from fedlightning.strategies.drift import Scaffold
-from fedlightning.strategies.strategy import Aggregate, ModelState, Update, weighted_mean
+from fedlightning.strategies.strategy import Aggregate, ModelState, Update, Weighing, weighted_mean
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ class DynamicWeights(FedAvg):
 
     compare: Literal["weights", "differences"] = "weights"
     loss: Literal["cross_entropy", "total"] = "cross_entropy"
+    sums_suffice = weighs_by_loss = True
 
     def prepare(self, model: nn.Module, clients: int, per_round: int) -> None:
         super().prepare(model, clients, per_round)
@@ -35,13 +36,19 @@ class DynamicWeights(FedAvg):
 
     def combine(self, current: ModelState, previous: ModelState, updates: Sequence[Update]) -> Aggregate:
         agreement = torch.stack([self._agreement(update.state, current, previous) for update in updates])
-        standing = _standing(torch.tensor([self.ranked_loss(update) for update in updates], dtype=torch.float64))
-        quality = 0.5 * agreement + 0.5 * standing  # equation 3
+        losses = torch.tensor([self.ranked_loss(update) for update in updates], dtype=torch.float64).abs()
+        standing = _standing(losses, float(losses.sum()), len(losses))
+        quality = _quality(agreement, standing)
         state, figures = weighted_mean(current, updates, quality)
         return Aggregate(state, {"A": agreement, "L": standing, "Q": quality} | figures)
 
+    def client_weight(self, update: Update, weighing: Weighing) -> float:
+        loss = torch.tensor(abs(self.ranked_loss(update)), dtype=torch.float64)
+        agreement = self._agreement(update.state, weighing.current, weighing.previous)
+        return float(_quality(agreement, _standing(loss, weighing.loss_sum, weighing.clients)))
+
     def ranked_loss(self, update: Update) -> float:
-        return update.losses.get(self.loss, next(iter(update.losses.values())))
+        return update.losses.get(self.loss, super().ranked_loss(update))
 
     def _agreement(self, client: ModelState, current: ModelState, previous: ModelState) -> Tensor:
         """Equation 1. It is 1 where the global model gives no direction, as its difference in the first round."""
@@ -56,9 +63,12 @@ class DynamicScaffold(DynamicWeights, Scaffold):
     """FedDynST's dynamic weights, on updates that SCAFFOLD has kept from drifting apart."""
 
 
-def _standing(losses: Tensor) -> Tensor:
+def _standing(losses: Tensor, loss_sum: float, clients: int) -> Tensor:
     """Equation 2. A lone client gets 1, and losses that are all zero count as equal."""
-    if len(losses) == 1:
+    if clients == 1:
         return torch.ones_like(losses)
-    sizes = losses.abs() if losses.any() else torch.ones_like(losses)
-    return 1 - sizes / sizes.sum()
+    return 1 - losses / torch.full_like(losses, loss_sum) if loss_sum else torch.full_like(losses, 1 - 1 / clients)
+
+
+def _quality(agreement: Tensor, standing: Tensor) -> Tensor:
+    return 0.5 * agreement + 0.5 * standing  # equation 3

@@ -78,6 +78,19 @@ class Validation(NamedTuple):
     clients: dict[int, dict[str, Any]]
 
 
+class Weighing(NamedTuple):
+    """What a client knows as it weighs its own update, under secure aggregation.
+
+    `loss_sum` and `clients` are of the round's finite updates, if the strategy `weighs_by_loss`.
+    """
+
+    current: ModelState
+    previous: ModelState
+    all_samples: int
+    loss_sum: float
+    clients: int
+
+
 class ClientStep:
     """A strategy's part on the client. It holds no state: each client gives it its own `memory`."""
 
@@ -110,6 +123,27 @@ class ClientStep:
 
 class Strategy(ABC):
     """A way to run the server. Every rank runs a copy, so it must draw on nothing but its arguments and its state."""
+
+    weighs_by_loss = False
+
+    @property
+    def needs_single_updates(self) -> bool:
+        """Whether the server must see each client's update or scores, which secure aggregation hides.
+
+        A class that replaces one of the methods below must, unless it sets `sums_suffice`: then its result depends
+        only on the updates' mean by `client_weight`, and it treats all clients alike.
+        """
+        methods = {"aggregate", "combine", "assign", "review", "own_state", "correction"}
+        classes = (vars(kind) for kind in type(self).__mro__ if kind is not Strategy)
+        return any(methods & defined.keys() and not defined.get("sums_suffice") for defined in classes)
+
+    def client_weight(self, update: Update, weighing: Weighing) -> float:
+        """Under secure aggregation, the weight that a client gives its own update: about 1 at most."""
+        return update.samples / weighing.all_samples
+
+    def ranked_loss(self, update: Update) -> float:
+        """What is summed over the clients, if the strategy `weighs_by_loss`."""
+        return next(iter(update.losses.values()))
 
     def prepare(self, model: nn.Module, clients: int, per_round: int) -> None:  # noqa: B027
         """Before the run: set up state, or refuse a setting that cannot work."""

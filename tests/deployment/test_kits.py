@@ -8,16 +8,16 @@ from unittest.mock import Mock
 import pytest
 
 from fedlightning.deployment import identity
+from fedlightning.deployment.commands import add_arguments, run_kits
 from fedlightning.deployment.identity import BadSignature, Kit, split_address
-from fedlightning.deployment.kits import OPTIONS, add_arguments, kits
 from fedlightning.errors import UserError
 
 
 def command(line):
     parser = argparse.ArgumentParser()
-    add_arguments(parser)
+    add_arguments(parser, argparse.ArgumentParser(), argparse.ArgumentParser())
     arguments = parser.parse_args(line.split())
-    return kits(**{name: getattr(arguments, name) for name in OPTIONS})
+    return run_kits(arguments, [])
 
 
 @pytest.fixture

@@ -160,6 +160,7 @@ def test_an_unseen_client_lends_no_background(plant_run, tmp_path):
 @pytest.mark.parametrize("model", ["FedDynST", "LucidCNN", "FedDDoS", "MLP", "RBTNet", "LSTM", "RNN", "CNNGRU"])
 def test_every_model_exports_with_its_checkpoints_scores(model, tmp_path):
     config, settings = FLAD, {"data.path": write_window_folders(tmp_path / "windows"), "model": model}
+    settings["draws"] = "by_position"  # in this run, no edge of FedDynST's graph lies within rounding of its threshold
     if model in ("RBTNet", "LSTM", "RNN", "CNNGRU"):
         table = SMALL_RBTNET if model == "RBTNet" else {"data.label": "verdict", "model": model}
         config, settings = TABLE, {"data.path": write_table(tmp_path / "rows.csv"), **table, **LEARNS}
