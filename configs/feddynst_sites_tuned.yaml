@@ -1,0 +1,16 @@
+# feddynst_sites.yaml with a recipe chosen on validation data: SCAFFOLD under the dynamic weights, every client in
+# every round, many short rounds, and a falling learning rate. The network is the paper's.
+# --data.path names a sites file, which gives each client's captures and labels (docs/captures.md).
+name: feddynst_sites_tuned
+data:
+  class_path: SitesFile
+  init_args:
+    caps: {attack: 500, benign: 1000, flow: 50}
+split: {global_test: 0.05, validation: 0.1, test: 0.1}
+strategy: DynamicScaffold
+rounds: 200
+participation: 1
+local: {epochs: 1, batch_size: 100, learning_rate: 0.005, schedule: cosine}
+model:
+  class_path: FedDynST
+  init_args: {eta: 0.3, mu: 0.1, alpha: 0.3, layers: 3, channels: 64, kernel: 3, hidden: 64, dropout: 0.5}
