@@ -52,7 +52,7 @@ def test_another_model_starts_from_its_own_defaults_wherever_its_flags_stand():
 @pytest.mark.parametrize("config", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_shipped_config_loads_and_says_which_data_it_wants(config, capsys):
     assert load_config(config)[0].name == config.stem
-    if config.stem != "feddynst_edge":
+    if not config.stem.startswith("feddynst_edge"):
         assert main(["fit", f"--config={config}"]) == 2
         assert "data.path" in capsys.readouterr().err
 
