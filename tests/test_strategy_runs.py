@@ -16,7 +16,7 @@ from tests.test_commands import FLAD, SMALL, SMALL_RBTNET, TABLE, assert_same_re
 from tests.training.helpers import CUDA
 
 STRATEGIES = "FedProx FedAvgM FedAdam FedYogi FedAdagrad Scaffold Median TrimmedMean Krum MultiKrum NormClipping FedBN"
-STRATEGIES += " FedPer Ditto DynamicScaffold"
+STRATEGIES += " FedPer Ditto DittoScaffold DynamicScaffold"
 FAULTS = {"faults.dropout": 0.2, "faults.stragglers": 0.3, "faults.bad_clients": 0.2, "faults.behaviour": "noise"}
 
 

@@ -10,3 +10,5 @@ methods:
   alone: {control.alone: "*"}
   federated: {}
   federated and fine-tuned: {finetune.epochs: 5, finetune.learning_rate: 0.001}
+  FedPer: {strategy: FedPer}
+  Ditto: {strategy: Ditto}

@@ -4,7 +4,7 @@ from fedlightning.strategies.averaging import FedAvg, Uniform
 from fedlightning.strategies.drift import FedProx, Scaffold
 from fedlightning.strategies.dynamic_weights import DynamicScaffold, DynamicWeights
 from fedlightning.strategies.flad import FLAD
-from fedlightning.strategies.personal import Ditto, FedBN, FedPer
+from fedlightning.strategies.personal import Ditto, DittoScaffold, FedBN, FedPer
 from fedlightning.strategies.robust import Krum, Median, MultiKrum, NormClipping, TrimmedMean
 from fedlightning.strategies.server_steps import FedAdagrad, FedAdam, FedAvgM, FedYogi
 from fedlightning.strategies.strategy import (
@@ -25,6 +25,7 @@ __all__ = [
     "Aggregate",
     "ClientStep",
     "Ditto",
+    "DittoScaffold",
     "DynamicScaffold",
     "DynamicWeights",
     "FedAdagrad",

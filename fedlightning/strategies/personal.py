@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fedlightning.errors import require
 from fedlightning.models.classifier import Classifier, batch_norm_layers
 from fedlightning.strategies.averaging import FedAvg
+from fedlightning.strategies.drift import Scaffold
 from fedlightning.strategies.strategy import ClientStep, Memory, ModelState, PersonalTraining, Update
 
 log = logging.getLogger(__name__)
@@ -89,6 +90,11 @@ class Ditto(FedAvg):
 
     def client_steps(self, model: nn.Module) -> list[ClientStep]:
         return [*super().client_steps(model), TrainOwnModel(self.pull)]
+
+
+@dataclass
+class DittoScaffold(Ditto, Scaffold):
+    """Ditto's own models, drawn to a global one that SCAFFOLD trains. They keep more of what the others know."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """FedPer, Ditto and the MOON example, against arithmetic, and as a real site runs them."""
 
 import math
-from dataclasses import dataclass
 
 import pytest
 import torch
@@ -18,17 +17,12 @@ from fedlightning.models import MLP, Batch, FedDynST
 from fedlightning.runs.folder import RunFolder
 from fedlightning.runs.trained import own_models
 from fedlightning.simulation.backend import SimulatedBackend
-from fedlightning.strategies import Ditto, FedPer, Scaffold
+from fedlightning.strategies import Ditto, DittoScaffold, FedPer
 from fedlightning.training.settings import LocalSettings
 from fedlightning.training.step import read_state, state_dict_of, with_extras
 from tests.samples import write_window_folders
 from tests.strategies.test_strategies import state, update
 from tests.test_commands import FLAD, SMALL
-
-
-@dataclass
-class DittoWithScaffold(Ditto, Scaffold):
-    pass
 
 
 class Shard:
@@ -65,7 +59,7 @@ def test_fedper_must_leave_a_layer_to_share():
 
 
 def test_ditto_draws_the_own_model_to_the_global_one_and_leaves_the_update_alone():
-    strategy = DittoWithScaffold(pull=0.5)
+    strategy = DittoScaffold(pull=0.5)
     client = Client(Shard(), 0, strategy.client_steps(nn.Linear(1, 1)))
     request = Train(1, 0, state(1, 2), LocalSettings(), 0.1, strategy.proximal(), torch.tensor([7.0, 7.0]))
     sent = client.finish(request, update([3, 3])._replace(gradient=torch.zeros(2)), personal=update([5, 0]))
@@ -91,7 +85,7 @@ def test_dittos_global_model_is_fedavgs(windows, tmp_path):
     assert plain == ditto
 
 
-@pytest.mark.parametrize("strategy", [FedPer(), Ditto(), DittoWithScaffold()], ids=lambda each: type(each).__name__)
+@pytest.mark.parametrize("strategy", [FedPer(), Ditto(), DittoScaffold()], ids=lambda each: type(each).__name__)
 def test_a_site_that_answers_requests_gets_the_simulations_own_model(windows, tmp_path, monkeypatch, strategy):
     _, simulated = fit(windows, tmp_path / "simulated", strategy=strategy)
     monkeypatch.setattr(SimulatedBackend, "train", Backend.train)  # one request at a time, by `Host.answer`
