@@ -109,8 +109,9 @@ def simulated(config, settings, data, out):
         (TABLE, ROWS | {"strategy": "FedBN", "finetune.epochs": 1}),
         pytest.param(FLAD, SHORT | {"strategy": "Scaffold", "model": "FedDDoS"}, marks=pytest.mark.slow),
         pytest.param(FLAD, SHORT | {"strategy": "FLAD", "strategy.steps": [2, 6]}, marks=pytest.mark.slow),
+        pytest.param(FLAD, SHORT | {"strategy": "DittoScaffold", "model": "MLP"}, marks=pytest.mark.slow),
     ],
-    ids=["windows", "rows", "scaffold", "flad"],
+    ids=["windows", "rows", "scaffold", "flad", "ditto"],
 )
 def test_without_masking_sites_end_with_the_simulations_weights(federation, windows, rows, tmp_path, config, settings):
     data = rows if config == TABLE else windows
@@ -130,8 +131,10 @@ def test_without_masking_sites_end_with_the_simulations_weights(federation, wind
         {"strategy.compare": "differences", "participation": 0.7},
         {"strategy": "Scaffold", "model": "FedDDoS"},
         pytest.param({"strategy": "FedAdam", "model": "MLP"}, marks=pytest.mark.slow),
+        pytest.param({"strategy": "DynamicScaffold", "model": "MLP"}, marks=pytest.mark.slow),
+        pytest.param({"strategy": "FedPer", "model": "MLP"}, marks=pytest.mark.slow),
     ],
-    ids=["dynamic weights", "scaffold", "fedadam"],
+    ids=["dynamic weights", "scaffold", "fedadam", "dynamic scaffold", "fedper"],
 )
 def test_with_masking_the_coordinator_gets_noise_whose_sum_is_the_simulations(federation, windows, tmp_path, settings):
     settings = SHORT | {"local.optimizer": "sgd", "local.learning_rate": 0.1} | settings  # Adam blows rounding up
