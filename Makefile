@@ -28,11 +28,12 @@ lint: $(INSTALLED)
 	cd build/view && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p fedlightning
 	cd build/view && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
 
-benchmark: $(INSTALLED) .venv-peers/installed
+benchmark: $(INSTALLED) .venv-peers/installed .venv-flower/installed
 	$(BIN)/python -m benchmarks.rounds --peer-python .venv-peers/bin/python
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.captures
 	$(BIN)/python -m benchmarks.commands
+	$(BIN)/python -m benchmarks.sites $(if $(SITES),--sites "$(SITES)")
 
 benchmark-gpu: $(INSTALLED) .venv-peers/installed
 	$(BIN)/python -m pytest -n 8 -m cuda
