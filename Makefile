@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: fit install test test-full test-lowest lint benchmark benchmark-gpu
+.PHONY: fit federation install test test-full test-lowest lint benchmark benchmark-gpu
 
 fit: $(INSTALLED)
 	$(BIN)/python -m fedlightning fit --config configs/feddynst_edge.yaml
+
+federation: $(INSTALLED)
+	$(BIN)/python -m examples.federation
 
 install: $(INSTALLED)
 

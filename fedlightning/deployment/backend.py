@@ -38,6 +38,10 @@ _FIRST_ROUND, _NUMBERS_IN_A_ROUND = 10, 4
 _TRAIN, _WEIGH, _EVALUATE, _TEST = range(_NUMBERS_IN_A_ROUND)
 
 
+class Stopped(UserError):
+    """The run has ended early, and the sites have been told."""
+
+
 class SitesBackend(Backend):
     """Keeps the answers that a resume would ask for again in `journal`: those of the setup and of the last rounds.
 
@@ -141,7 +145,7 @@ class SitesBackend(Backend):
         requests = {name: to_bytes([Stop(reason)]) for name in self.names if name not in failed}
         with suppress(KeyboardInterrupt):
             self.link.ask(self._number + 1, requests)
-        raise UserError(f"{reason} Then start a new run, with new --out folders.")
+        raise Stopped(f"{reason} Then start a new run, with new --out folders.")
 
     def _rounds(self, requests: Mapping[int, Train]) -> dict[int, Round]:
         trainers = [self.names[site] for site in requests]

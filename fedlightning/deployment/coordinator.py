@@ -14,7 +14,7 @@ from fedlightning.config.files import Overrides, as_flags, changed_settings, dum
 from fedlightning.config.reading import load_config
 from fedlightning.config.settings import Config
 from fedlightning.dataset import Split
-from fedlightning.deployment.backend import SitesBackend
+from fedlightning.deployment.backend import SitesBackend, Stopped
 from fedlightning.deployment.identity import Kit
 from fedlightning.deployment.links import coordinator_link
 from fedlightning.deployment.protocol import VERSION, Begin, Finish, Invitation, Masking
@@ -88,8 +88,13 @@ def serve(
             started = perf_counter()
             try:
                 agreement, server, progress = _set_up(settings, backend, secure_aggregation, run)
+            except Stopped:
+                raise
             except UserError as error:
                 backend.stop(str(error))
+            except (AttributeError, LookupError, TypeError, ValueError) as error:
+                log.debug("The setup failed", exc_info=True)
+                backend.stop(f"The sites' summaries are malformed, or do not suit the model: {error!r}.")
             progress.seconds["prepare"] += perf_counter() - started
             recorder = _recorder(settings, resolved, run, backend, agreement)
             recorder.start_clock(progress)

@@ -1,8 +1,12 @@
 """`serve` and `join`, each in a forked process, over an exchange folder. `test_real_sites.py` has networks."""
 
+import itertools
 import json
 import multiprocessing
+import os
+import random
 import shutil
+import signal
 import time
 from pathlib import Path
 
@@ -20,7 +24,7 @@ from fedlightning.deployment.terms import shared_settings, site_settings
 from fedlightning.errors import UserError
 from fedlightning.federation.host import Host
 from tests.samples import write_table, write_window_folders
-from tests.test_commands import FLAD, SMALL_RBTNET, TABLE, flags, metrics_of
+from tests.test_commands import FLAD, SMALL_RBTNET, TABLE, assert_same_result, flags, metrics_of
 
 SITES = ["site-0", "site-1", "site-2"]
 SHORT = {"rounds": 3, "local.epochs": 1, "local.batch_size": 32, "participation": 1}
@@ -56,7 +60,7 @@ class Federation:
 
     def end(self, *processes):
         """Their exit statuses."""
-        deadline = time.monotonic() + 40
+        deadline = time.monotonic() + 90
         for process in processes:
             process.join(max(0, deadline - time.monotonic()))
         return [process.exitcode for process in processes]
@@ -296,3 +300,43 @@ def test_a_site_joins_only_on_the_settings_that_it_has_agreed(federation, window
     federation.serve(FLAD, SHORT)
     assert federation.end(*federation.join(windows, f"--config={FLAD}", sites=SITES[:1])) == [2]
     assert "rounds is 3, not 20" in federation.log("site-0")
+
+
+def dying(seed, run):
+    """A patch under which a process is killed just before or just after one of its writes, until its run has ended."""
+
+    def patch():
+        draw, replace = random.Random(seed), os.replace
+
+        def die_sometimes():
+            if draw.random() < 0.08 and not (run / "metrics.json").exists():
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        os.replace = lambda *arguments, **options: (die_sometimes(), replace(*arguments, **options), die_sometimes())
+
+    return patch
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("both", [[], UNMASKED], ids=["masked", "unmasked"])
+def test_parties_that_are_killed_at_any_write_go_on_to_the_same_weights(federation, windows, tmp_path, both):
+    settings = SHORT | {"model": "MLP", "strategy": "DynamicScaffold", "rounds": 4}
+    (tmp_path / "whole").mkdir()
+    whole = Federation(tmp_path / "whole").run(FLAD, settings, windows, both)
+    starts, deadline = itertools.count(), time.monotonic() + 200
+
+    def start(party):
+        patch = dying(next(starts), tmp_path / party)
+        if party == "coordinator":
+            return federation.serve(FLAD, settings, "--resume", *both, patch=patch)
+        return federation.join(windows, *both, sites=[party], patch=patch)[0]
+
+    running = {party: start(party) for party in ("coordinator", *SITES)}
+    while any(process.exitcode != 0 for process in running.values()):
+        for party, process in running.items():
+            assert process.exitcode in (None, 0, -signal.SIGKILL) and time.monotonic() < deadline, federation.log(party)
+            if process.exitcode:
+                running[party] = start(party)
+        time.sleep(0.02)
+    assert next(starts) > 15
+    assert_same_result(whole, tmp_path / "coordinator")
