@@ -168,6 +168,8 @@ def test(run: str | Path, overrides: Overrides = (), *, allow_import: Sequence[s
         other_data or metadata["data"] is not None, f"The data of {run} are at its sites. Name others with --data.path."
     )
     source = settings.data
+    if other_data:
+        source.only_client = None
     if other_data and isinstance(source, Table) and isinstance(encoder, TableEncoder) and source.path:
         path = source.test_path if "data.test_path" in changes and source.test_path else source.path
         source = source.for_model(path, encoder, metadata["classes"])

@@ -154,6 +154,8 @@ _LINES = ("details", "warnings")
 class Source(ABC):
     """Where samples come from. A subclass's constructor arguments are the config's `data` settings."""
 
+    only_client: str | None = None  # a real site's name: if the source has that client, it need read no other
+
     @abstractmethod
     def load(self, seed: int) -> Dataset:
         """Read the samples, through the cache. The same inputs and seed give the same samples in the same order."""

@@ -64,7 +64,7 @@ class SitesFile(Source):
     def entries(self) -> list[Entry]:
         if not self.path:
             raise UserError(f"Give --data.path a sites file, which lists each client's captures:\n{EXAMPLE}")
-        return read_sites_file(Path(self.path).expanduser())
+        return read_sites_file(Path(self.path).expanduser(), self.only_client)
 
     def _load_entry(self, entry: Entry, seed: int) -> Dataset:
         parts = [extract(capture, self.window, self.caps, seed) for capture in entry.captures]

@@ -103,6 +103,8 @@ class Config:
     loggers: list[Logger] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        if self.site is not None:
+            self.data.only_client = self.site
         plain = self.name.strip(" .") and not re.search(r"[/\\\x00-\x1f]", self.name)
         require(bool(plain), f"name is {self.name!r}; it must be a plain folder name.")
         require(self.seed >= 0, f"seed is {self.seed}; it must be 0 or more.")

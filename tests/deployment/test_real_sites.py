@@ -86,7 +86,7 @@ def test_the_four_public_sites_train_as_the_simulation_does(real_data, tmp_path,
             for file in (file for pattern in patterns for file in captures.glob(pattern)):
                 (copy := run.homes / name / file.relative_to(captures)).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(file, copy)
-            (run.homes / name / "sites.yaml").write_text(yaml.safe_dump({"clients": {name: own}}))
+            shutil.copy(captures / "sites.yaml", run.homes / name)  # the other clients' files are not there
         processes = {name: run.start(name, *join("sites.yaml"), "--compile=false", *both) for name in entries}
         run.end({"coordinator": run.start("coordinator", *serve("feddynst_sites", settings), *both), **processes})
 
@@ -164,7 +164,9 @@ def test_the_manuals_page_takes_three_plants_from_nothing_to_a_detector_each(tmp
                     shutil.copy(run.homes / name / "kit" / f"{name}.request", run.homes / "coordinator")
                 for name in plants if "--approve" in words else ():
                     shutil.copy(run.homes / "coordinator" / "kit" / "roster.json", run.homes / name)
-                    fingerprint = re.search(r"(?:[0-9a-fA-F]{4}[-: ]?){8,}", run.log("coordinator"))[0].strip()
+                    fingerprint = re.search(
+                        r"(?i)fingerprint\D*?((?:[0-9a-f]{4}-){9}[0-9a-f]{4})", run.log("coordinator")
+                    )[1]
         for name in plants:
             assert "trained alone" in run.log(name) and '"event": "open"' in run.log(name)
             assert Path(run.homes, name, "detector", "model.onnx").exists()

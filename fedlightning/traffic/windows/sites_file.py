@@ -51,15 +51,15 @@ class _Mistake(Exception):
         super().__init__(f"line {_line(node)}: {message}")
 
 
-def read_sites_file(path: Path) -> list[Entry]:
-    """The file's entries, in its order."""
+def read_sites_file(path: Path, site: str | None = None) -> list[Entry]:
+    """The file's entries, in its order. If it has a client called `site`, no other's files are looked for."""
     try:
         # Nodes keep each value's text and line: YAML would make numbers of `007` and `1:2`, and booleans of `no`.
         with path.open("rb") as file:
             root = yaml.compose(file, yaml.SafeLoader)
         if root is None:
             raise UserError(f"{path} is empty. A sites file looks like this:\n{EXAMPLE}")
-        return _read_clients(_fields(root, "a sites file", required=["clients"])["clients"], path.parent)
+        return _read_clients(_fields(root, "a sites file", required=["clients"])["clients"], path.parent, site)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. data.path wants a sites file.") from None
     except (yaml.YAMLError, RecursionError) as error:
@@ -71,11 +71,13 @@ def read_sites_file(path: Path) -> list[Entry]:
         raise UserError(f"{path}, {printable(mistake)}") from None
 
 
-def _read_clients(node: yaml.Node, folder: Path) -> list[Entry]:
+def _read_clients(node: yaml.Node, folder: Path, site: str | None) -> list[Entry]:
     items = []
     clients = _mapping(node, "`clients`")
     if not clients:
         raise _Mistake(node, "`clients` is empty. Name at least one.")
+    if site is not None and site in clients:
+        clients = {site: clients[site]}
     for client, (_, nodes) in clients.items():
         taken: dict[Path, int] = {}
         items += [_read_item(item, client, folder, taken) for item in _items(nodes, f"client {client!r}")]
