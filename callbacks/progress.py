@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from fedlightning.display import number
+from fedlightning.display import number, shown_loss
 from fedlightning.federation.plan import Plan
 from fedlightning.federation.progress import Callback, Progress, RoundReport
 
@@ -27,10 +27,9 @@ class ProgressLines(Callback):
 
     def on_round_end(self, progress: Progress, report: RoundReport) -> None:
         scores, done = report.validation.pooled, sum(self.plan.steps[self.first_round : progress.round])
-        loss = report.losses.get("cross_entropy", next(iter(report.losses.values()), None))
         parts = [
             f"round {progress.round:>{len(str(self.plan.rounds))}}/{self.plan.rounds}",
-            f"loss {number(loss):>6}",
+            f"loss {number(shown_loss(report.losses)):>6}",
             f"{self.validation}: accuracy {number(scores['accuracy'])}  F1 {number(scores['f1']):>6}",
             "best" if progress.best_round == progress.round > 0 else "    ",
         ]

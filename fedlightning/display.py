@@ -40,6 +40,10 @@ def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}"
 
 
+def shown_loss(losses: dict[str, float]) -> float | None:
+    return losses.get("cross_entropy", next(iter(losses.values()), None))
+
+
 def table(rows: Sequence[Sequence[object]]) -> str:
     """Aligned columns: the first to the left, the rest to the right."""
     cells = [[f"{cell:,}" if isinstance(cell, int) else printable(cell) for cell in row] for row in rows]
@@ -57,9 +61,10 @@ def best_validation(metrics: dict[str, Any]) -> dict[str, float]:
 def scores_table(metrics: dict[str, Any]) -> str:
     """The closing table of `fit` and `test`."""
     test, clients = metrics["test"], list(metrics["clients"].items())
-    rows = [("global test", test)]
+    title = "share of the global test" if "site" in metrics else "global test"
+    rows = [(title, test)]
     if "weighted" in test:
-        rows = [("global test, macro", test), ("  weighted by support", test | test["weighted"])]
+        rows = [(f"{title}, macro", test), ("  weighted by support", test | test["weighted"])]
     if "test_without_copies" in metrics:
         rows.append(("  with no copy in training", metrics["test_without_copies"]))
     rows += clients[:_CLIENTS_SHOWN]

@@ -16,11 +16,10 @@ from fedlightning.deployment.identity import Kit
 from fedlightning.deployment.links import Request, SiteLink, site_link
 from fedlightning.deployment.masking import Masker, OutOfRange
 from fedlightning.deployment.outcome import store_outcome
-from fedlightning.deployment.protocol import VERSION, Invitation, Masked, Masking, Stop, from_bytes
+from fedlightning.deployment.protocol import VERSION, Invitation, Masked, Masking, Stop, ToMask, from_bytes
 from fedlightning.deployment.record import readable, record_sent
 from fedlightning.deployment.site import Site, SiteState
 from fedlightning.deployment.storage import store
-from fedlightning.deployment.sums import Sums
 from fedlightning.deployment.terms import require_agreed, require_site_flags, shared_settings, site_settings
 from fedlightning.errors import UserError, require
 from fedlightning.federation.messages import Summarise, to_bytes
@@ -233,14 +232,14 @@ class _Member:
         self._store()
 
     def _payload(self, request: Request, items: list[Any], masker: Masker) -> bytes:
-        """The stored answer, with every `Sums` in it masked. It is recorded first."""
+        """The stored answer, with every `ToMask` in it masked. It is recorded first."""
 
         def masked(entry: Any, place: str) -> Any:
-            if isinstance(entry, Sums):
+            if isinstance(entry, ToMask):
                 context = f"{self.state.transcript} {place}"
                 parts = (
-                    masker.mask(entry.narrow, f"{context} narrow".encode()),
-                    masker.mask(entry.wide, f"{context} wide".encode(), True),
+                    masker.mask(entry.sums.narrow, f"{context} narrow".encode()),
+                    masker.mask(entry.sums.wide, f"{context} wide".encode(), True),
                 )
                 return Masked(*(np.frombuffer(part, np.uint8) for part in parts))
             return [masked(inner, f"{place}.{i}") for i, inner in enumerate(entry)] if type(entry) is list else entry
@@ -264,7 +263,7 @@ class _Member:
 
 
 def _holds_sums(entry: Any) -> bool:
-    return isinstance(entry, Sums) or (type(entry) is list and any(map(_holds_sums, entry)))
+    return isinstance(entry, ToMask) or (type(entry) is list and any(map(_holds_sums, entry)))
 
 
 def _items(request: Request) -> list[Any]:

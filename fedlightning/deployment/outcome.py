@@ -45,6 +45,7 @@ def store_outcome(site: Site, run: RunFolder, resolved: dict[str, Any], allow_im
     write_whole(run.config, dump_config(resolved).encode())
     save_checkpoint(run.checkpoint("best"), agreement.model, best, metadata | {"round": finish.best_round})
     summary: dict[str, Any] = run_summary(site.settings, clients) | {
+        "site": name,
         "sites": list(site.roster),
         "secure_aggregation": site.state.masked,
     }

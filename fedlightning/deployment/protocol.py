@@ -73,6 +73,13 @@ class Stop(NamedTuple):
     reason: str
 
 
+class ToMask(NamedTuple):
+    """An answer at the site, before masking: its sums, and what they stand for, for the site's record."""
+
+    sums: Sums
+    contents: Any
+
+
 class Masked(NamedTuple):
     """A `Sums` under masks, as arrays of bytes."""
 
@@ -81,5 +88,5 @@ class Masked(NamedTuple):
 
 
 def from_bytes(content: bytes) -> Any:
-    ours = (Invitation, Introduction, Masking, Begin, Round, Weigh, Finish, Stop, Masked, Sums)
+    ours = (Invitation, Introduction, Masking, Begin, Round, Weigh, Finish, Stop, Masked, Sums, ToMask)
     return messages.from_bytes(content, (*messages.RECORDS, *ours))

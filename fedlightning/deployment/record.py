@@ -11,10 +11,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fedlightning.deployment.protocol import ToMask
+
 _MOST_VALUES = 256  # a longer array is given by its shape, sum and norm
 
 
 def readable(value: Any) -> Any:
+    if isinstance(value, ToMask):
+        return value.contents
     if isinstance(value, Tensor | np.ndarray | np.generic):
         array = np.asarray(value)
         if array.size <= _MOST_VALUES:

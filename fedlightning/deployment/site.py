@@ -13,7 +13,9 @@ from fedlightning.config.settings import Config
 from fedlightning.datamodules.sources import Table
 from fedlightning.dataset import Split
 from fedlightning.deployment import sums
-from fedlightning.deployment.protocol import Begin, Finish, Introduction, Masking, Round, Weigh
+from fedlightning.deployment.protocol import Begin, Finish, Introduction, Masking, Round, ToMask, Weigh
+from fedlightning.deployment.record import readable
+from fedlightning.display import shown_loss
 from fedlightning.errors import UserError, require
 from fedlightning.federation.client import ClientState
 from fedlightning.federation.messages import Description, Evaluate, Setup, Summarise, SummariseEncoded, Train
@@ -66,7 +68,7 @@ class SiteState:
 
 
 class Site:
-    """A host of one client. Where `state.masked`, every answer that tells of the samples is given as `Sums`."""
+    """A host of one client. Where `state.masked`, every answer that tells of the samples is a `ToMask`."""
 
     def __init__(self, settings: Config, state: SiteState, roster: Sequence[str], allows_unmasked: bool) -> None:
         self.settings, self.state, self.roster, self.allows_unmasked = settings, state, roster, allows_unmasked
@@ -138,16 +140,16 @@ class Site:
                 state.begin = item
             case Summarise():
                 summary = self.host.answer(0, item)
-                return sums.of_summary(summary, item) if state.masked else summary
+                return ToMask(sums.of_summary(summary, item), readable(summary)) if state.masked else summary
             case SummariseEncoded():
                 counts = self.host.answer(0, item)
                 if not state.masked:
                     return counts
                 values = sums.Sums.of([], [counts]) if counts.is_floating_point() else sums.Sums.of([counts])
-                return [counts[None][:0], values]  # an empty tensor gives their type and shape
+                return [counts[None][:0], ToMask(values, readable(counts))]  # the empty tensor gives type and shape
             case Evaluate():
                 tally = self.host.answer(0, item)
-                return sums.of_tally(tally, self.host.model.classes) if state.masked else tally
+                return ToMask(sums.of_tally(tally, self.host.model.classes), readable(tally)) if state.masked else tally
             case Round():
                 return self._round(item)
             case Weigh():
@@ -186,7 +188,7 @@ class Site:
             self.prepare_training(request)
             update = self.host.answer(0, request)
             state.client = list(self.client.state)
-            log.info("round %d  loss %.4f", request.round, next(iter(update.losses.values())))
+            log.info("round %d  loss %.4f", request.round, shown_loss(update.losses))
             if not update.finite:
                 log.warning("This site's update in round %d is not finite, and will not count.", request.round)
         if not state.masked:
@@ -197,9 +199,10 @@ class Site:
         if not state.models or not state.models[-1].weights.equal(request.model.weights):
             state.models = [*(state.models[-1:] or [request.model]), request.model]
         counted = state.trained[1]
-        return sums.Sums.of([], [abs(self.settings.strategy.ranked_loss(counted)), 1] if counted else [0, 0])
+        loss = abs(self.settings.strategy.ranked_loss(counted)) if counted else 0
+        return ToMask(sums.Sums.of([], [loss, counted is not None]), {"loss": loss})
 
-    def _weighed(self, loss_sum: float, clients: int) -> sums.Sums:
+    def _weighed(self, loss_sum: float, clients: int) -> ToMask:
         """An update is weighed once. Two sums with different weights could give a single one away."""
         state, weight = self.state, 0.0
         require(state.masked and state.trained is not None, "The coordinator asks for an update a second time.")
@@ -209,4 +212,5 @@ class Site:
             previous = state.models[0] if state.models else request.model
             weighing = Weighing(request.model, previous, int(state.setup.class_counts.sum()), loss_sum, clients)
             weight = self.settings.strategy.client_weight(update, weighing)
-        return sums.of_update(update, weight, request, self.host.model.loss_names)
+        contents = {"weight": weight, "update": readable(update)}
+        return ToMask(sums.of_update(update, weight, request, self.host.model.loss_names), contents)

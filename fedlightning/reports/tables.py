@@ -21,7 +21,14 @@ def score_tables(results: Results) -> list[Table]:
     joining = _table(
         results, "joining", "Did joining beat training alone?", NOTE, joining_rows(results, _COLUMNS_SHOWN)
     )
-    measured = [global_table(results), joining, _differences(results), *_clients(results), _personal(results)]
+    measured = [
+        global_table(results),
+        _beside_alone(results),
+        joining,
+        _differences(results),
+        *_clients(results),
+        _personal(results),
+    ]
     measured += [_classes(results), _rounds(results)]
     tables = [shown for table in measured for shown in _with_quotes(table, results)]
     return [table for table in tables if len(table.columns) > 1]
@@ -37,6 +44,19 @@ def global_table(results: Results) -> Table:
         "are the attack class's for windows, and macro means for tables. False positives are a share of benign samples."
     )
     return _table(results, "global", "Global test set", note, ({"": row.label} | cells(row) for row in results.rows))
+
+
+def _beside_alone(results: Results) -> Table:
+    """For a real site's run."""
+    rows = [
+        {"": label} | _spreads(row, {name: at(*place, key) for key, name in SCORES.items()})
+        for row in results.rows
+        for metrics in row.all_runs
+        if "training_alone" in metrics
+        for label, place in (("federated", ("clients", metrics["site"])), ("trained alone", ("training_alone",)))
+    ]
+    note = "All test scores on this page are on this site's samples alone. The curves are the whole federation's."
+    return _table(results, "alone", "This site's own test samples", note, rows)
 
 
 def audit_tables(results: Results) -> list[Table]:

@@ -166,6 +166,10 @@ def test_a_site_with_a_table_takes_home_a_detector_and_a_record(federation, rows
     assert {alert["class"] for alert in alerts} == {"DoS", "Probe"}  # this site has seen no probe
     first, *rest = map(json.loads, (home / "sent.jsonl").read_text().splitlines())
     assert first["contents"][0]["values"]["description"]["features"][2]["categories"] == ["tcp", "udp"]
+    assert (
+        sum(rest[0]["contents"][0]["values"]["class_counts"]) > 200
+        and "trained alone" in (home / "report.html").read_text()
+    )
     assert len(rest) == 3 + 3 and all(part["masked"] for entry in rest for part in entry["contents"])
 
 
