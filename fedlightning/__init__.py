@@ -10,6 +10,7 @@ from fedlightning.telemetry import switch_off_telemetry
 
 switch_off_telemetry()
 
+__version__ = "0.1.0"
 _PACKAGE = Path(__file__).parent
 _BESIDE = () if (_PACKAGE / "datamodules").is_dir() else ("callbacks", "configs", "datamodules")
 

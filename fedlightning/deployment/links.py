@@ -308,7 +308,7 @@ def _open_carrier(kit: Kit, exchange: str | Path | None, notes: Notes) -> Carrie
         return FolderCarrier(kit, Path(exchange), notes)
     require(
         find_spec("nvflare") is not None,
-        "A network link needs NVFlare: pip install 'fedlightning[network]'. With --exchange DIR, files carry the run.",
+        "A network link needs NVFlare: install the extra `network`. With --exchange DIR, files carry the run.",
     )
     from fedlightning.deployment.network import NetworkCarrier
 

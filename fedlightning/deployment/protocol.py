@@ -3,15 +3,15 @@
 A request's payload is a list of items, and the answer is a list with an entry for each.
 """
 
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
+from fedlightning import __version__
 from fedlightning.deployment.sums import Sums
 from fedlightning.federation import messages
 from fedlightning.federation.messages import Description, Train
 from fedlightning.strategies import ModelState
 
-VERSION = version("fedlightning")
+VERSION = __version__
 
 
 class Invitation(NamedTuple):
