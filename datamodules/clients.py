@@ -18,7 +18,7 @@ from fedlightning.tables.names import listed, natural_order
 from .controls import Control
 from .partitioners import Partitioner
 from .shard import ClientShard, classes_of, targets
-from .splits import SplitSettings, draw_split, sample_hashes, split_additions, thin_training
+from .splits import SplitSettings, draw_split, independent_split, sample_hashes, split_additions, thin_training
 
 Draws = Literal["by_name", "by_position"]
 _SPLITS = (Split.TRAIN, Split.VALIDATION, Split.TEST, Split.GLOBAL_TEST)
@@ -140,6 +140,9 @@ class _Splitter:
     def split(self) -> np.ndarray:
         data, split = self.dataset, np.array(self.dataset.split)
         has_global_test, groups = bool((split == Split.GLOBAL_TEST).any()), np.asarray(data.group)
+        if self.settings.independent:
+            drawn = independent_split(data, self.settings, has_global_test, self.seed)
+            return np.where(split == Split.UNDECIDED, drawn, split).astype(split.dtype)
         if self.draws == "by_name":  # the labels' codes depend on the other clients, but their order by name does not
             strata = np.argsort(np.argsort(data.label.names))[data.label.codes]
         else:

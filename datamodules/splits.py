@@ -1,12 +1,14 @@
 """Which samples train, validate and test."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from fedlightning.dataset import Dataset, Split
 from fedlightning.errors import require
+from fedlightning.seeds import Purpose, generator, key_of_name
 
 _ROWS_AT_ONCE = 65_536
 
@@ -21,6 +23,7 @@ class SplitSettings:
         test: The share of the rest that is the clients' own test samples.
         drop_duplicates: Train on one of each set of identical samples. Validation and test keep theirs.
         max_per_class: Train on at most this many samples of a label at each of the source's clients.
+        independent: Each flow or row draws its side by itself, so the shares are not exact. Privacy always does so.
     """
 
     global_test: float = 0.05
@@ -28,6 +31,7 @@ class SplitSettings:
     test: float = 0.1
     drop_duplicates: bool = False
     max_per_class: int | None = None
+    independent: bool = False
 
     def __post_init__(self) -> None:
         for name in ("global_test", "validation", "test"):
@@ -53,9 +57,36 @@ def draw_split(
     place = np.empty(len(sizes))
     place[line] = np.where(before > 0, (before + inside[order] * sizes[line]) / totals[stratum[line]], 0)
 
+    return _sides(place, settings, has_global_test)[group_of_sample]
+
+
+def independent_split(dataset: Dataset, settings: SplitSettings, has_global_test: bool, seed: int) -> np.ndarray:
+    """A `Split` for each sample, by a hash of its flow or its row. Taking one sample away moves no other."""
+    keys = np.asarray(dataset.group).astype(np.uint64) if dataset.windows else _row_keys(dataset)
+    hashed = pd.util.hash_array(keys ^ generator(seed, Purpose.SPLIT).integers(2**64, dtype=np.uint64))
+    return _sides((hashed >> 11) / 2**53, settings, has_global_test)
+
+
+def _sides(places: np.ndarray, settings: SplitSettings, has_global_test: bool) -> np.ndarray:
+    """For places between 0 and 1."""
     rest = 1 - (0 if has_global_test else settings.global_test)
     cuts = rest * np.array([1 - settings.validation - settings.test, 1 - settings.test, 1])
-    return np.searchsorted(cuts, place, side="right")[group_of_sample]
+    return np.searchsorted(cuts, places, side="right")
+
+
+def _row_keys(dataset: Dataset) -> np.ndarray:
+    """From names and not codes, which depend on the other rows. Equal rows are told apart by counting them."""
+
+    def of_names(names: Sequence[str]) -> np.ndarray:
+        return np.array([*map(key_of_name, names), 0], np.uint64) >> 11  # which float64 holds
+
+    x = np.array(dataset.x)
+    for column, feature in enumerate(dataset.features):
+        if feature.kind == "category":
+            x[:, column] = of_names(feature.categories)[np.nan_to_num(x[:, column], nan=-1).astype(np.int64)]
+    label, client = (of_names(each.names)[each.codes] for each in (dataset.label, dataset.client))
+    keys = sample_hashes(replace(dataset, x=x)) + label + pd.util.hash_array(client)
+    return pd.util.hash_array(keys) + pd.Series(keys).groupby(keys).cumcount().to_numpy(np.uint64)
 
 
 def split_additions(

@@ -134,7 +134,7 @@ def fit(
         if checkpoint := last_checkpoint(run):
             require_same_data(run, checkpoint, clients.digest)
             log.info("Resuming %s after round %d.", run.path, checkpoint["round"])
-        simulation = Simulation.build(settings, clients, checkpoint)
+        simulation = Simulation.build(settings, clients, checkpoint, run)
         simulation.progress.seconds["prepare"] += perf_counter() - started
     with claim_folder(settings.name, out, resume) as run, telling_how_to_resume(run):
         run.metrics.unlink(missing_ok=True)

@@ -1,11 +1,13 @@
 """Results as text for a terminal."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
 _COLUMNS = {"accuracy": "accuracy", "precision": "precision", "recall": "recall", "f1": "F1", "auc": "AUC"}
 SCORES = _COLUMNS | {"false_positive_rate": "false positives"}
+UNSENT_SCORES = "A private client sends no scores. Any that are shown here are exact, and outside the ε."
 _CLIENTS_SHOWN = 30
 
 
@@ -58,6 +60,20 @@ def best_validation(metrics: dict[str, Any]) -> dict[str, float]:
     return next((entry["validation"] for entry in best), {})
 
 
+def privacy_statement(privacy: dict[str, Any]) -> str:
+    """What a run's `privacy` promises, and what it does not."""
+    unit = privacy["unit"]
+    whose = f" of the site {printable(privacy['site'])}" if "site" in privacy else ""
+    epsilon = math.ceil(privacy["epsilon"] * 1000) / 1000
+    text = f"Differential privacy: ε = {epsilon:g} at δ = {privacy['delta']:g}, for one {unit}{whose}."
+    if unit == "client":
+        return f"{text} It hides a client's samples from all but the aggregator, and not that the client took part."
+    return (
+        f"{text} A {unit} is not an incident: an attack, a device or a connection makes many {unit}s, and ε grows "
+        "with their number. Do not rely on it to hide that one occurred."
+    )
+
+
 def scores_table(metrics: dict[str, Any]) -> str:
     """The closing table of `fit` and `test`."""
     test, clients = metrics["test"], list(metrics["clients"].items())
@@ -86,6 +102,8 @@ def scores_table(metrics: dict[str, Any]) -> str:
         pairs = [("federated", clients[0][1]), ("trained alone", alone)]
         body = [[name, scores["samples"], *(number(scores.get(key)) for key in columns)] for name, scores in pairs]
         parts.append("On this site's own test samples:\n" + table([["", "samples", *columns.values()], *body]))
+    if "privacy" in metrics:
+        parts.append(f"{privacy_statement(metrics['privacy'])}\n{UNSENT_SCORES}")
     if metrics.get("bad_clients"):
         parts.append(f"Simulated bad clients: {printable(', '.join(metrics['bad_clients'][:_CLIENTS_SHOWN]))}")
     if "weighted" in test:

@@ -48,14 +48,15 @@ class SitesFile(Source):
         doubts = (f"{self.path}: {doubt}" for doubt in _doubts(entries, dataset.label.names))
         return replace(dataset, warnings=(*dataset.warnings, *doubts))
 
-    def additions(self, seed: int) -> Dataset | None:
+    def additions(self, seed: int, backgrounds: bool = True) -> Dataset | None:
+        """Without `backgrounds`, nothing in them comes from the captures."""
         count = self.simulated_episodes
         require(0 <= count <= MAX_EPISODES, f"data.simulated_episodes is {count}; give 0 to {MAX_EPISODES:,}.")
         if not count:
             return None
         sites: dict[str, list[Capture]] = {}
         for entry in self.entries():
-            sites.setdefault(entry.client, []).extend(entry.captures)
+            sites.setdefault(entry.client, []).extend(entry.captures if backgrounds else ())
         return Dataset.concatenate([mixed_windows(*site, self.window, count, seed) for site in sites.items()])
 
     def captures(self) -> list[Capture]:

@@ -1,6 +1,7 @@
 """Table files as a data source."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -57,6 +58,7 @@ class Table(Source):
     text_encoding: str = "utf-8"
     label_from: Literal["file", "folder"] | None = None
     client_from: Literal["file", "folder"] | None = None
+    guesses_columns = True  # no setting
 
     @property
     def names_clients(self) -> bool:
@@ -73,6 +75,12 @@ class Table(Source):
         table = replace(self, columns=columns, categorical=categorical, numeric=numeric, keep=[], drop=[])
         table = replace(table, path=path, test_path=None, client_column=None, client_from=None, classes=list(classes))
         return _TableForModel(table, encoder)
+
+    def without_guesses(self) -> "Table":
+        """No cell decides about a column: all are used, and hold numbers unless they are declared categorical."""
+        table = copy(self)
+        table.guesses_columns = False
+        return table
 
     def own_schema(self) -> Schema:
         """The schema that the settings state, without a look at the files."""
@@ -104,7 +112,7 @@ class Table(Source):
         held_out = {path.resolve() for path in tests}
         paths = [path for path in find_files(self.path, "data.path") if path.resolve() not in held_out]
         require(bool(paths), "data.test_path takes every file of data.path. Give it other files, or leave it out.")
-        key = [self, schema, for_training, list(map(str, paths + tests))]
+        key = [self, schema, for_training, self.guesses_columns, list(map(str, paths + tests))]
         return cached_dataset(key, paths + tests, lambda: self._read(paths, tests, for_training))
 
     def _read(self, paths: list[Path], tests: list[Path], for_training: bool) -> Dataset:

@@ -71,6 +71,8 @@ class TableReader:
         columns = {name: joined_column(files, key)[used] for key, name in names.items() if key in wanted}
         numeric = {key: False for file in self.training_files for key in file.categorical} | self._declared()
         protected = schema.keys(table.keep + table.columns + table.numeric + table.categorical + schema.keep)
+        if not table.guesses_columns:
+            protected, numeric = set(wanted), dict.fromkeys(wanted, True) | numeric
         columns = after_guesses(columns, protected, without_unused(label[~is_test]), ~is_test, warnings)
         check_every_file_has(columns, files)
         features, x = as_features(columns, numeric, ~is_test, warnings)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -11,17 +11,27 @@ from lightning import LightningModule
 from lightning.fabric.loggers import Logger
 from lightning.pytorch.callbacks import Callback as TrainerCallback
 
+from fedlightning.config.privacy import (
+    privacy_of_clients,
+    public_additions,
+    require_compatible,
+    require_compatible_steps,
+)
 from fedlightning.datamodules.clients import Clients, Draws, samples_of_site
 from fedlightning.datamodules.controls import Control
 from fedlightning.datamodules.partitioners import Partitioner
+from fedlightning.datamodules.sources import Table
 from fedlightning.datamodules.splits import SplitSettings
 from fedlightning.dataset import Dataset, Source
 from fedlightning.errors import require
 from fedlightning.federation.agreement import Agreement
 from fedlightning.federation.backend import Backend
+from fedlightning.federation.client import Client
 from fedlightning.federation.plan import Plan
+from fedlightning.federation.privacy import PrivacySettings
 from fedlightning.federation.progress import Callback, Progress
 from fedlightning.federation.server import BestBy, Server, ServerState
+from fedlightning.federation.uploads import UploadSettings
 from fedlightning.models import Classifier
 from fedlightning.models.lightning_module import as_classifier
 from fedlightning.models.references import ReferenceName
@@ -30,6 +40,7 @@ from fedlightning.simulation.faults import Faults
 from fedlightning.simulation.ranks import Accelerator
 from fedlightning.strategies import Strategy
 from fedlightning.tables.encoding import TableEncoding
+from fedlightning.training.private_trainer import replace_batch_norm
 from fedlightning.training.settings import Finetune, LocalSettings
 from fedlightning.training.step import read_state
 
@@ -50,6 +61,8 @@ class Config:
         encoding: How table rows become numbers.
         local: How a client trains.
         finetune: Clients train the final model on, each for itself.
+        privacy: Differential privacy for all that leaves a client.
+        upload: How clients compress their updates.
         faults: Simulated clients that drop out, lag or do harm.
         control: Pool the clients, train one alone, or keep a client or an attack type unseen.
         reference: Fit this scikit-learn model to the pooled training samples, in place of the federation.
@@ -82,6 +95,8 @@ class Config:
     encoding: TableEncoding = field(default_factory=TableEncoding)
     local: LocalSettings = field(default_factory=LocalSettings)
     finetune: Finetune = field(default_factory=Finetune)
+    privacy: PrivacySettings = field(default_factory=PrivacySettings)
+    upload: UploadSettings = field(default_factory=UploadSettings)
     faults: Faults = field(default_factory=Faults)
     control: Control = field(default_factory=Control)
     reference: ReferenceName | None = None
@@ -128,12 +143,18 @@ class Config:
         for name, count in {"devices": self.devices, "threads": self.threads, "stack": self.stack}.items():
             fits = count == "auto" or 1 <= int(count) <= _MAX_PROCESSES
             require(fits, f"{name} is {count}; it must lie between 1 and {_MAX_PROCESSES}.")
+        if self.privacy.epsilon:
+            require_compatible(self)
+            if isinstance(self.data, Table):
+                object.__setattr__(self, "data", self.data.without_guesses())
 
     def build_model(self, shape: Sequence[int], classes: Sequence[str]) -> Classifier:
         """With its first weights, on the CPU."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(torch_seed(self.seed, Purpose.INITIAL_WEIGHTS))
             model = as_classifier(self.model(shape, classes), shape, classes).cpu()
+        if self.privacy.epsilon:
+            replace_batch_norm(model)
         require(
             (model.shape, model.classes) == (tuple(shape), tuple(classes)),
             f"The model is for {list(model.shape)} and {model.classes}; the data have {list(shape)} and {classes}.",
@@ -143,8 +164,11 @@ class Config:
     def start_server(self, backend: Backend, agreement: Agreement) -> tuple[Server, Progress]:
         """The server of these clients, before its first round."""
         strategy, state = deepcopy(self.strategy), read_state(agreement.model)
-        plan = Plan.draw(agreement.samples, strategy, self.local, self.rounds, self.participation, self.seed)
+        participation = 1.0 if self.privacy.per_client else self.participation  # the backend draws them in secret
+        plan = Plan.draw(agreement.samples, strategy, self.local, self.rounds, participation, self.seed)
         strategy.prepare(agreement.model, len(plan.able_clients), min(map(len, plan.clients)))
+        if self.privacy.epsilon:
+            require_compatible_steps(self, strategy.client_steps(agreement.model))
         progress = Progress(
             ServerState(state, state, state), plan.repays_compiling if self.compile == "auto" else self.compile
         )
@@ -158,6 +182,16 @@ class Config:
         return dataset if self.site is None else samples_of_site(dataset, self.site)
 
     def deal(self, dataset: Dataset) -> Clients:
-        dataset, added = self.of_site(dataset), self.data.additions(self.seed)
-        added = added and self.of_site(added)
-        return Clients.deal(dataset, self.split, self.partition, self.seed, self.control, added, self.draws)
+        private = bool(self.privacy.epsilon)
+        added = public_additions(self.data, self.seed) if private else self.data.additions(self.seed)
+        dataset, added = self.of_site(dataset), added and self.of_site(added)
+        split = replace(self.split, independent=True) if private else self.split
+        return Clients.deal(dataset, split, self.partition, self.seed, self.control, added, self.draws)
+
+    def build_clients(self, clients: Clients) -> list[Client]:
+        shards = clients.shards(self.local.batch_size)
+        privacies = privacy_of_clients(self, clients, shards) if self.privacy.epsilon else [None] * len(shards)
+        return [
+            Client(shard, self.seed, privacy=privacy, upload=self.upload)
+            for shard, privacy in zip(shards, privacies, strict=True)
+        ]

@@ -1,6 +1,7 @@
 """The server's backend for real sites, over either carrier, with or without masking."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from fedlightning.deployment.protocol import Finish, Introduction, Masked, Round
 from fedlightning.deployment.storage import store
 from fedlightning.errors import UserError, require
 from fedlightning.federation.backend import Backend, Delivery, Evaluation
+from fedlightning.federation.ledger import sample_unit
 from fedlightning.federation.messages import (
     Description,
     Evaluate,
@@ -28,6 +30,7 @@ from fedlightning.federation.messages import (
     Train,
     to_bytes,
 )
+from fedlightning.federation.uploads import expanded
 from fedlightning.models.metrics import BINS, Tally
 from fedlightning.strategies import ModelState, Update
 
@@ -62,6 +65,7 @@ class SitesBackend(Backend):
         self.introductions: list[Introduction] = []
         self._number, self._ahead = 0, dict[int, Train]()
         self._trained_ahead: dict[int, Any] | None = None
+        self._spent: dict[int, Any] = {}
 
     def invite(self, invitation: object) -> list[Introduction]:
         self.introductions = list(self._ask_all(invitation))  # type: ignore[arg-type]
@@ -104,7 +108,7 @@ class SitesBackend(Backend):
             answers = {site: entries[0] for site, entries in self._exchange_in(number, _TRAIN, items).items()}
         if not self.masked:
             sound = {site: update for site, update in answers.items() if self._is_update(site, update, requests[site])}
-            return Delivery({site: update._replace(client=site) for site, update in sound.items()})
+            return Delivery.of(sound, requests)
         if self.weighs_by_loss:
             loss_sum, clients = _total(list(answers.values())).wide.tolist()
             items = {site: [Weigh(loss_sum, round(clients))] for site in answers}
@@ -132,12 +136,24 @@ class SitesBackend(Backend):
         """Test, and give each site its model."""
         items = {site: [*tests, finish] for site, finish in enumerate(finishes)}
         answers = self._exchange_in(last_round, _TEST, items)
+        self._spent = {site: entries[-1] for site, entries in answers.items()}
         if absent := [name for site, name in enumerate(self.names) if site not in answers]:
             self._path(self._number).unlink()
             log.warning(
                 "%s did not take the final model. To offer it again, repeat this with --resume.", ", ".join(absent)
             )
         return [self._tallies({site: entries[i] for site, entries in answers.items()}) for i in range(len(tests))]
+
+    def privacy(self) -> dict[str, Any] | None:
+        """The largest ε and δ that the sites state, if all are private. One that did not finish counts its budget."""
+        stated: list[Any] = [self._spent.get(site) or each.privacy for site, each in enumerate(self.introductions)]
+        with suppress(TypeError, KeyError, ValueError):
+            largest = {key: max(float(each[key]) for each in stated) for key in ("epsilon", "delta", "budget")}
+            if all(map(math.isfinite, largest.values())):
+                return largest | {"unit": sample_unit(self.introductions[0].description.kind)}
+        if any(stated):
+            log.warning("Not every site is private, so the model has no ε as a whole. Each private site has its own.")
+        return None
 
     def stop(self, reason: str, failed: Sequence[str] = ()) -> NoReturn:
         """Tell the sites why the run ends. Those that have `failed` are gone already."""
@@ -165,13 +181,14 @@ class SitesBackend(Backend):
         def layout(state: ModelState) -> list[Any]:
             return [(name, value.shape, value.dtype) for name, value in (("", state.weights), *state.buffers.items())]
 
-        with suppress(AttributeError, TypeError):
+        with suppress(AttributeError, TypeError, ValueError, IndexError):
+            update = expanded(update, request.model)
             gradients = [None if each is None else each.shape for each in (update.gradient, request.correction)]
             if (
                 isinstance(update, Update)
                 and layout(update.state) == layout(request.model)
                 and gradients[0] == gradients[1]
-                and list(update.losses) == list(self.loss_names)
+                and list(update.losses) in ([], list(self.loss_names))
                 and all(isinstance(value, float) for value in (*update.losses.values(), *update.logged.values()))
                 and (type(update.samples), type(update.steps)) == (int, int)
                 and 0 < update.samples < 2**53

@@ -65,7 +65,7 @@ def add_arguments(kits: argparse.ArgumentParser, serve: argparse.ArgumentParser,
     )
     join.add_argument("--preview", action="store_true", help="show what would be sent, and send nothing")
     join.add_argument("--once", action="store_true", help="answer the request that lies in --exchange, and exit")
-    join.epilog = "A site may also set any --data.KEY, --accelerator, --threads and --compile."
+    join.epilog = "A site may also set any --data.KEY and --privacy.KEY, --accelerator, --threads and --compile."
 
 
 def _options(arguments: argparse.Namespace, names: str) -> dict:

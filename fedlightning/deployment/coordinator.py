@@ -3,6 +3,7 @@
 import logging
 import secrets
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -116,6 +117,9 @@ def _require_maskable(settings: Config, sites: int, quorum: int | None) -> None:
         f"{type(settings.strategy).__name__} needs each site's own update or scores, and secure aggregation gives the "
         f"coordinator only their sum. Choose another strategy, or give {_UNMASKED}.",
     )
+    require(
+        not settings.upload.compresses, f"Masked values cannot be compressed. Leave out upload, or give {_UNMASKED}."
+    )
     require(quorum is None, f"A masked sum needs every site. For a quorum, give {_UNMASKED}.")
     require(
         settings.participation * sites >= 2 - 1e-9,
@@ -192,6 +196,8 @@ def _recorder(
         "sites": list(backend.names),
         "secure_aggregation": backend.masked,
     }
+    if settings.upload.compresses:
+        summary["upload"] = asdict(settings.upload)
     recorder = Recorder(run, agreement, checkpoint_metadata(agreement, simulated, None), summary)
     recorder.add_callbacks(settings, flatten(resolved), counts, False, [] if backend.masked else backend.names)
     return recorder
@@ -210,4 +216,6 @@ def _test(settings: Config, backend: SitesBackend, server: Server, agreement: Ag
     scores: Scores = {"test": test.pooled, "clients": each.clients, "curves": tally.curves(classes)}
     if agreement.description.kind == "windows":
         scores["validation_attack_scores"] = validation.percentiles(1)
+    if privacy := backend.privacy():
+        scores["privacy"] = privacy
     return scores

@@ -13,6 +13,7 @@ from fedlightning.api import Fitted, fitted_run
 from fedlightning.config.files import Overrides, as_flags, dump_config
 from fedlightning.config.reading import load_config
 from fedlightning.deployment.identity import Kit
+from fedlightning.deployment.ledger import LEDGER_FILE
 from fedlightning.deployment.links import Request, SiteLink, site_link
 from fedlightning.deployment.masking import Masker, OutOfRange
 from fedlightning.deployment.outcome import store_outcome
@@ -20,7 +21,13 @@ from fedlightning.deployment.protocol import VERSION, Invitation, Masked, Maskin
 from fedlightning.deployment.record import readable, record_sent
 from fedlightning.deployment.site import Site, SiteState
 from fedlightning.deployment.storage import store
-from fedlightning.deployment.terms import require_agreed, require_site_flags, shared_settings, site_settings
+from fedlightning.deployment.terms import (
+    require_agreed,
+    require_site_flags,
+    sets_own_budget,
+    shared_settings,
+    site_settings,
+)
 from fedlightning.errors import UserError, require
 from fedlightning.federation.messages import Summarise, to_bytes
 from fedlightning.runs.folder import RunFolder, locked, require_unused
@@ -34,6 +41,11 @@ _EACH_ROUND = """\
 Once, for some models: counts over the scaled training samples, such as FedDynST's pairs of features.
 In each round: the change of the model's weights and buffers, the number of samples and steps, and the mean losses.
 After each round and at the end: counts of right and wrong predictions, their summed loss, and a histogram of scores."""
+_EACH_PRIVATE_ROUND = """\
+Under privacy, those class counts are noisy, and `join` draws them anew. The statistics come from no real sample.
+Once, for some models: counts over simulated windows.
+In each round: the change of the weights by DP-SGD, the noisy number of samples, and the number of steps.
+No losses and no scores. At the start and the end, unmasked: the budget, and the ε that is spent."""
 
 
 def join(
@@ -101,7 +113,7 @@ def preview(
         member.accept(_items(request)[0])
     else:
         member.accept(Invitation(VERSION, member.agreed))
-    site = member.site()
+    site = member.site(pays=False)
     introduction = site.introduction(b"")
     summary = site.host.answer(0, Summarise(introduction.description, site.settings.encoding))
     how = "Masked, so that the coordinator learns only the sums over all sites"
@@ -113,7 +125,8 @@ def preview(
         f"The run's settings:\n{dump_config(member.state.settings)}",
         f"Sent once, as it is, with a masking key:\n{described}\n",
         f"That needs: --disclose {needed}\n" if needed else "",
-        f"{how}:\nOnce: {json.dumps(readable(summary), ensure_ascii=False)}\n{_EACH_ROUND}",
+        f"{how}:\nOnce: {json.dumps(readable(summary), ensure_ascii=False)}",
+        _EACH_PRIVATE_ROUND if site.client.privacy else _EACH_ROUND,
     ]
     return "\n".join(filter(None, parts))
 
@@ -166,14 +179,23 @@ class _Member:
             self.state = from_stored(SiteState, stored)
         return self.state
 
-    def site(self) -> Site:
+    def site(self, pays: bool = True) -> Site:
         """The data are read when they are first needed."""
         if self._site is None:
             if self.agreed is not None:
                 require_agreed(self.state.settings, self.agreed)
             settings, self.resolved = site_settings(self.state.settings, self.kit.name, self.flags, self.allow_import)
+            ledger = self.kit.path / LEDGER_FILE
+            require(
+                self.state.number >= 0 or not ledger.exists() or sets_own_budget(self.flags),
+                f"This site has trained privately before ({ledger}). Give --privacy.epsilon, its budget over all runs; "
+                "or null, to give that privacy up.",
+            )
             with pinned_threads(settings.threads):
-                self._site = Site(settings, self.state, self.kit.sites, self.allows_unmasked)
+                site = Site(settings, self.state, self.kit.sites, self.allows_unmasked)
+            if pays:
+                site.keep_ledger(ledger)
+            self._site = site
         return self._site
 
     def accept(self, invitation: Any) -> None:

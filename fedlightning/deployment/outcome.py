@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ from fedlightning.deployment.site import Site
 from fedlightning.errors import UserError
 from fedlightning.federation.agreement import Agreement
 from fedlightning.federation.messages import Evaluate, Summarise
+from fedlightning.federation.privacy import PrivacySettings
 from fedlightning.federation.progress import Progress
 from fedlightning.federation.server import ServerState
+from fedlightning.federation.uploads import UploadSettings
 from fedlightning.models.metrics import Scores
 from fedlightning.runs.checkpoint import save_checkpoint
 from fedlightning.runs.folder import RunFolder, write_whole
@@ -53,16 +56,23 @@ def store_outcome(site: Site, run: RunFolder, resolved: dict[str, Any], allow_im
         setup.class_counts - site.client.shard.summarise(Summarise(description, site.settings.encoding)).class_counts
     )
     summary["training"]["other sites"] = dict(zip(setup.classes, np.maximum(others, 0).tolist(), strict=True))
-    scores |= _training_alone(name, run, allow_import)
+    if privacy := site.privacy_spent():
+        summary["privacy"] = privacy | {"site": name}
+    scores |= _training_alone(name, run, allow_import, bool(privacy))
 
     state = ServerState(best, best, best, len(finish.history), finish.best_round)
     progress = Progress(state, site.mode.compiled, history=finish.history)
     Recorder(run, agreement, metadata, summary).finish(progress, scores, {name: own_models[0]} if own_models else {})
 
 
-def _training_alone(name: str, run: RunFolder, allow_import: Sequence[str]) -> Scores:
+def _training_alone(name: str, run: RunFolder, allow_import: Sequence[str], private: bool) -> Scores:
     log.info("The federation has ended. For comparison, this site now trains alone.")
     alone = {"control.alone": name, "strategy": "FedAvg", "participation": 1, "finetune.epochs": 0, "devices": 1}
+    # Alone, nothing leaves the site, so it would train without noise and compression. Its split stays.
+    for group, defaults in {"privacy": asdict(PrivacySettings()), "upload": asdict(UploadSettings())}.items():
+        alone |= {f"{group}.{key}": value for key, value in defaults.items()}
+    if private:
+        alone["split.independent"] = True
     try:
         metrics = fit(run.config, alone, out=run.path / "alone", resume=True, quiet=True, allow_import=allow_import)
     except UserError as error:

@@ -22,13 +22,14 @@ class Invitation(NamedTuple):
 
 
 class Introduction(NamedTuple):
-    """All that a site sends before it is known whether sums will be masked."""
+    """All that a site sends before it is known whether sums will be masked. `privacy` gives its budget."""
 
     description: Description
     simulated: bool
     adds_simulated: bool
     allows_unmasked: bool
     masking_key: str
+    privacy: dict[str, Any] | None = None
 
 
 class Masking(NamedTuple):
@@ -59,7 +60,10 @@ class Weigh(NamedTuple):
 
 
 class Finish(NamedTuple):
-    """The best round's model, the federation's history, and the request for fine-tuning, if any."""
+    """The best round's model, the federation's history, and the request for fine-tuning, if any.
+
+    A private site answers with the `privacy` of its metrics.
+    """
 
     model: ModelState
     best_round: int

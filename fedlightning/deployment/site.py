@@ -2,8 +2,10 @@
 
 import hashlib
 import logging
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,18 +15,22 @@ from fedlightning.config.settings import Config
 from fedlightning.datamodules.sources import Table
 from fedlightning.dataset import Split
 from fedlightning.deployment import sums
+from fedlightning.deployment.ledger import SiteLedger
 from fedlightning.deployment.protocol import Begin, Finish, Introduction, Masking, Round, ToMask, Weigh
 from fedlightning.deployment.record import readable
-from fedlightning.display import shown_loss
+from fedlightning.display import number, shown_loss
 from fedlightning.errors import UserError, require
 from fedlightning.federation.client import ClientState
-from fedlightning.federation.messages import Description, Evaluate, Setup, Summarise, SummariseEncoded, Train
+from fedlightning.federation.messages import Describe, Description, Evaluate, Setup, Summarise, SummariseEncoded, Train
+from fedlightning.federation.plan import Plan
+from fedlightning.federation.uploads import expanded
+from fedlightning.models.classifier import batch_norm_layers
 from fedlightning.simulation.ranks import choose_devices, single_rank
 from fedlightning.simulation.run import simulated_backend
 from fedlightning.strategies import ModelState, Update
 from fedlightning.strategies.strategy import Weighing
 from fedlightning.tables.labels import class_key
-from fedlightning.tables.names import name_key
+from fedlightning.tables.names import name_key, natural_order
 from fedlightning.training.choice import TrainerChoice
 from fedlightning.training.modes import ExecutionMode
 
@@ -45,6 +51,8 @@ class SiteState:
         answer: The entries for the request of this `number` and `digest`, before masking.
         trained: The last round's request and update, until they are weighed.
         models: The global model before the last round's, and that one.
+        budget: The ε and δ with which the site joined, if it is private.
+        account: This run's name in the site's privacy ledger.
     """
 
     settings: dict[str, Any] = field(default_factory=dict)
@@ -61,6 +69,8 @@ class SiteState:
     models: list[ModelState] = field(default_factory=list)
     finish: Finish | None = None
     stopped: str | None = None
+    budget: list[float] = field(default_factory=list)
+    account: str = field(default_factory=lambda: secrets.token_hex(8))
 
     def note(self, number: int, digest: bytes) -> None:
         self.number, self.digest = number, digest.hex()
@@ -76,6 +86,13 @@ class Site:
             state.masked or allows_unmasked,
             "This run began without masking. To go on with it, give --secure_aggregation false again.",
         )
+        budget = [settings.privacy.epsilon, settings.privacy.delta] if settings.privacy.epsilon else []
+        require(
+            state.number < 0 or state.budget == budget,
+            f"This site joined with {'ε = {:g} and δ = {:g}'.format(*state.budget) if state.budget else 'no privacy'}. "
+            "Repeat its --privacy flags, or begin a new run with another --out.",
+        )
+        state.budget = budget
         self.clients = settings.deal(settings.data.load(settings.seed))
         announce(self.clients.dataset)
         require(
@@ -90,18 +107,40 @@ class Site:
         if state.setup:
             self._set_up(state.setup)
 
+    def keep_ledger(self, path: Path) -> None:
+        """Without this, as for a preview, what a private site pays is forgotten."""
+        if not (privacy := self.client.privacy):
+            return
+        settings, names = self.settings, sorted(self.roster, key=natural_order)
+        privacy.ledger = SiteLedger(privacy.ledger.epsilon, privacy.ledger.delta, self.state.account, path)
+        require(
+            self.state.setup is None or self.state.account in privacy.ledger.accounts,
+            f"{path} lacks this run, so the privacy that it has spent is unknown. Restore it from a copy.",
+        )
+        privacy.ledger.require_room()
+        plan = Plan.draw(
+            [1] * len(names), settings.strategy, settings.local, settings.rounds, settings.participation, settings.seed
+        )
+        privacy.rounds = max(1, sum(names.index(self.client.shard.name) in chosen for chosen in plan.clients))
+
+    def privacy_spent(self) -> dict[str, Any] | None:
+        """Over all runs of this site."""
+        privacy = self.client.privacy
+        return privacy.settings.summary(privacy.ledger.spent(), privacy.describe().kind) if privacy else None
+
     def introduction(self, masking_key: bytes) -> Introduction:
-        """Of a table's categories it names those that its training rows have."""
-        dataset, description = self.clients.dataset, self.client.shard.describe()
+        """Of a table's categories it names those that its training rows have; under privacy, none."""
+        dataset, description, privacy = self.clients.dataset, self.host.answer(0, Describe()), self.client.privacy
         rows, features = self.clients.rows_of(Split.TRAIN), list(description.features)
         for column, feature in enumerate(features):
-            if feature.kind == "category":
+            if feature.kind == "category" and not privacy:
                 codes = np.unique(dataset.x[rows, column])
                 used = [feature.categories[int(code)] for code in codes[~np.isnan(codes)]]
                 features[column] = replace(feature, categories=tuple(sorted(used)))
         description = description._replace(features=tuple(features))
         added = self.clients.added > 0
-        return Introduction(description, dataset.simulated, added, self.allows_unmasked, masking_key.hex())
+        budget = privacy.settings.summary(privacy.ledger.epsilon, description.kind) if privacy else None
+        return Introduction(description, dataset.simulated, added, self.allows_unmasked, masking_key.hex(), budget)
 
     def texts_to_allow(self, description: Description) -> list[str]:
         """The columns whose texts the description names, and `classes` unless the run's settings list them."""
@@ -133,6 +172,7 @@ class Site:
                     item.keys is not None or self.allows_unmasked, "The coordinator asks for answers without masks."
                 )
                 state.masked = item.keys is not None
+                require(not (state.masked and self.settings.upload.compresses), "Masked values cannot be compressed.")
             case Setup():
                 state.setup = item
                 self._set_up(item)
@@ -156,6 +196,7 @@ class Site:
                 return self._weighed(item.loss_sum, item.clients)
             case Finish():
                 state.finish = item
+                return self.privacy_spent()
             case _:
                 raise ValueError(f"it holds a {type(item).__name__}")
         return None
@@ -168,31 +209,39 @@ class Site:
         settings, host, (compiled, batch_size) = self.settings, self.host, self.state.begin
         compiled = compiled if settings.compile == "auto" else settings.compile
         wanted = ExecutionMode(compiled=compiled, replays=int(host.data.device.type == "cuda"))
-        choice = TrainerChoice.of(host.model.cpu(), settings.local, batch_size)
+        choice = TrainerChoice.of(host.model.cpu(), settings.local, batch_size, private=settings.privacy.per_sample)
         host.move_to(self.backend.fabric.device)
-        host.trainer, self.mode = choice.build(host.model, host.data, wanted, self.client.task(request).extras)
+        host.trainer, self.mode = choice.build(host.model, host.data, wanted, self.client.plain_task(request).extras)
         self._has_trainer = True
 
     def _set_up(self, setup: Setup) -> None:
         self.backend.share(setup)
+        if self.client.privacy and not self.state.settings["privacy"]["epsilon"]:
+            require(
+                not batch_norm_layers(self.settings.model(self.host.model.shape, setup.classes)),
+                "The model has batch norm, which tells of the samples. The coordinator must give privacy.epsilon too, "
+                "so that all sites use group norm in its place.",
+            )
         self.client.steps, self._has_trainer = self.settings.strategy.client_steps(self.host.model), False
         self.host.move_to(self.backend.fabric.device)
 
     def _round(self, item: Round) -> Any:
-        state, request, update = self.state, item.request, None
+        state, request, update, sent = self.state, item.request, None, None
         require(
             not state.masked or len(set(item.trainers) & set(self.roster)) >= 2,
             "The coordinator asks for a round of one site, whose update a sum cannot hide.",
         )
         if self.settings.site in item.trainers:
             self.prepare_training(request)
-            update = self.host.answer(0, request)
-            state.client = list(self.client.state)
-            log.info("round %d  loss %.4f", request.round, shown_loss(update.losses))
+            sent = self.host.answer(0, request)
+            state.client, update = list(self.client.state), expanded(sent, request.model)
+            log.info("round %d  loss %s", request.round, number(shown_loss(update.losses)))
+            if self.client.privacy and not update.steps:
+                log.warning("The privacy budget is spent, so this site sends the model back untrained.")
             if not update.finite:
                 log.warning("This site's update in round %d is not finite, and will not count.", request.round)
         if not state.masked:
-            return update
+            return sent
         state.trained = request, update if update and update.finite else None
         if not self.settings.strategy.weighs_by_loss:
             return self._weighed(0.0, 0)

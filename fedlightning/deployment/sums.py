@@ -104,12 +104,13 @@ def of_update(update: Update | None, weight: float, request: Train, loss_names: 
     start = request.model
     gradient = [] if request.correction is None else [np.zeros(len(start.weights))]
     if update is None:
-        return Sums.of([np.zeros_like(_values(start)), *gradient], [np.zeros(4 + len(loss_names))])
+        return Sums.of([np.zeros_like(_values(start)), *gradient], [np.zeros(5 + len(loss_names))])
     if update.gradient is not None:
         gradient = [update.gradient.numpy()]
-    losses = [update.samples * update.losses[name] for name in loss_names]
+    scored = update.samples if update.losses else 0  # a private site sends no losses
+    losses = [scored * update.losses.get(name, 0) for name in loss_names]
     change = weight * (_values(update.state) - _values(start))
-    return Sums.of([change, *gradient], [1, weight, update.samples, update.steps, losses])
+    return Sums.of([change, *gradient], [1, weight, update.samples, update.steps, scored, losses])
 
 
 def as_updates(sums: Sums, requests: Mapping[int, Train], loss_names: Sequence[str]) -> tuple[dict[int, Update], int]:
@@ -118,10 +119,10 @@ def as_updates(sums: Sums, requests: Mapping[int, Train], loss_names: Sequence[s
     Also gives the number of updates that were not finite.
     """
     request, count, narrow = next(iter(requests.values())), len(requests), _Reader(sums.narrow)
-    finite, weight, samples, steps, *losses = sums.wide.tolist()
+    finite, weight, samples, steps, scored, *losses = sums.wide.tolist()
     with np.errstate(all="ignore"):  # without any finite update, the mean is not finite either
         changes = [narrow.take(*value.shape) / np.float64(weight) for value in _tensors(request.model)]
-        means = dict(zip(loss_names, (np.array(losses) / samples).tolist(), strict=True))
+        means = dict(zip(loss_names, (np.array(losses) / scored).tolist(), strict=True)) if scored else {}
     weights, *buffers = (torch.tensor(change) for change in changes)
     change = ModelState(weights, dict(zip(request.model.buffers, buffers, strict=True)))
     mean = merge(request.model, [change], lambda start, values: start + values[0])

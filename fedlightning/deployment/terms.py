@@ -1,4 +1,4 @@
-"""Who decides which setting. The coordinator decides how the model trains; a site, what is read and where it runs."""
+"""Who decides which setting. The coordinator decides how the model trains; a site, its data, device and privacy."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -9,12 +9,13 @@ from fedlightning.config.reading import resolve_config
 from fedlightning.config.settings import Config
 from fedlightning.datamodules.controls import Control
 from fedlightning.errors import UserError, require
+from fedlightning.federation.privacy import PrivacySettings
 from fedlightning.simulation.faults import Faults
 from fedlightning.tables.schema import shipped_schemas
 
-_GROUPS = ("data", "model", "strategy", "split", "encoding", "local", "finetune")
+_GROUPS = ("data", "model", "strategy", "split", "encoding", "local", "finetune", "privacy", "upload")
 _SHARED = (*_GROUPS, "name", "seed", "rounds", "patience", "participation", "best_by")
-_SITE_FLAGS = ("data", "accelerator", "devices", "threads", "compile")
+_SITE_FLAGS = ("data", "privacy", "accelerator", "devices", "threads", "compile")
 _SAME_WINDOWS = ("data.window.packets", "data.window.slot_seconds", "data.window.context")
 
 
@@ -38,6 +39,7 @@ def require_fit_for_sites(settings: Config, resolved: dict[str, Any]) -> None:
         "stack": settings.stack not in ("auto", 1),
         "draws": settings.draws != "by_name",
         "site": settings.site,
+        "privacy.unit client": settings.privacy.per_client,
         "A strategy that validates updates": settings.strategy.replaces("review"),
         "A Trainer's callback": settings.trainer_callbacks,
     }
@@ -59,18 +61,30 @@ def site_settings(
         not _file_settings(alone) and flatten(sent).items() <= flatten(alone).items(),
         "The coordinator's settings name a file. Only a site may do that, so this site does not join.",
     )
+    if sets_own_budget(flags):
+        flags = [f"--privacy.delta={PrivacySettings.delta}", "--privacy.unit=sample", *flags]
     settings, resolved = resolve_config(sent | {"site": site}, flags, allow_import, source)
+    require(not settings.privacy.per_client, "privacy.unit client is for simulated runs. A site hides its samples.")
+    require(
+        settings.privacy.per_sample or not alone["privacy"]["epsilon"],
+        "The coordinator's run is private, and so must this site be. Give --privacy.epsilon a number.",
+    )
     for key, change in changed_settings(alone, resolved).items():
         require(key not in _SAME_WINDOWS, f"All sites must cut the same windows, but {change}. Leave that flag out.")
     return settings, resolved
 
 
+def sets_own_budget(flags: Sequence[str]) -> bool:
+    """If so, neither ε nor δ is the coordinator's to set."""
+    return any(flag.partition("=")[0] == "--privacy.epsilon" for flag in flags)
+
+
 def require_site_flags(flags: Sequence[str]) -> None:
     for flag in (flag for flag in flags if flag.startswith("--")):
         require(
-            flag[2:].partition("=")[0].partition(".")[0] in _SITE_FLAGS,
-            f"join does not take {flag.partition('=')[0]}: a site sets its data and its device, and the coordinator "
-            "the rest. To join only on settings that you have agreed, give them as --config.",
+            flag[2:].partition("=")[0].partition(".")[0] in _SITE_FLAGS and flag.partition("=")[0] != "--privacy",
+            f"join does not take {flag.partition('=')[0]}: a site sets its data, device and privacy, and the "
+            "coordinator the rest. To join only on settings that you have agreed, give them as --config.",
         )
 
 

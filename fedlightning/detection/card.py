@@ -4,19 +4,20 @@ from typing import Any
 
 from fedlightning.detection.detector import Manifest
 from fedlightning.detection.validation import Validation
-from fedlightning.display import listed, printable, scores_table, table
+from fedlightning.display import listed, printable, privacy_statement, scores_table, table
 
 _CLIENTS_SHOWN = 100
+_LEFT_OUT = "Sample counts, attack types and scores would lie outside that ε, so this detector holds none."
 _WINDOW_LIMITS = """\
 - It looks for floods, from packet headers and counts. It does not read payloads, and does not look for scans, forged
   commands or anything that is not IP.
-- The scores above are for windows of the training sites' own captures. Judge it on a labelled drill of your site, with
+- Its run's scores are for windows of the training sites' own captures. Judge it on a labelled drill of your site, with
   `fedlightning test`, and set its threshold with `fedlightning calibrate`.
 - A capture of one direction alone, or a stream of hundreds of unanswered packets a second, can look like a flood.
 """
 _TABLE_LIMITS = """\
 - It knows the classes above and no others, and needs the columns that `detector.json` lists.
-- The scores above are for rows of the training tables. Rows from another network or tool may score far worse.
+- Its run's scores are for rows of the training tables. Rows from another network or tool may score far worse.
 """
 
 
@@ -37,7 +38,16 @@ def model_card(
     ]
     if manifest.simulated:
         parts.append("The data are **simulated**, so the scores say nothing about a real network.")
-    parts.append("Training samples, by client and label. These are all the attack types that it has seen.")
+    if "privacy" in metrics:
+        parts += [privacy_statement(metrics["privacy"]), _LEFT_OUT]
+    else:
+        parts += _samples_and_scores(manifest, metrics, validation)
+    parts.append(f"## Limits\n\n{_WINDOW_LIMITS if manifest.table is None else _TABLE_LIMITS}")
+    return "\n\n".join(parts)
+
+
+def _samples_and_scores(manifest: Manifest, metrics: dict[str, Any], validation: Validation) -> list[str]:
+    parts = ["Training samples, by client and label. These are all the attack types that it has seen."]
     parts.append(_block(_training_table(metrics.get("training", {}))))
     if texts := category_texts(manifest):
         parts.append("`detector.json` holds these category texts from the training tables. Check them before sharing.")
@@ -49,8 +59,7 @@ def model_card(
     if by_label := metrics.get("labels"):
         rows = [[label, scores["samples"], f"{scores['accuracy']:.4f}"] for label, scores in by_label.items()]
         parts.append(_block(table([["label", "test samples", "accuracy"], *rows])))
-    parts.append(f"## Limits\n\n{_WINDOW_LIMITS if manifest.table is None else _TABLE_LIMITS}")
-    return "\n\n".join(parts)
+    return parts
 
 
 def category_texts(manifest: Manifest, most: int | None = None) -> list[str]:

@@ -20,6 +20,7 @@ from fedlightning.federation.messages import (
     Summary,
     Train,
 )
+from fedlightning.federation.uploads import CompressedUpdate, expanded
 from fedlightning.models.metrics import Scores, Tally
 from fedlightning.strategies import ModelState, Update
 
@@ -34,19 +35,36 @@ class DeviceUse(NamedTuple):
 
 
 class Delivery(NamedTuple):
-    """The updates that arrived, by client; where they were trained; and which clients did less than they were asked."""
+    """The updates that arrived, by client; where they were trained; and which clients did less than they were asked.
+
+    Attributes:
+        compressed_bytes: The sizes of the updates that came compressed, by client.
+        hidden: If `updates` are a noisy mean, the delivery that it was made from. It is for counting work and bytes.
+    """
 
     updates: dict[int, Update]
     devices: Sequence[DeviceUse] = ()
     stragglers: Sequence[int] = ()
+    compressed_bytes: Mapping[int, int] = {}
+    hidden: Any = None
+
+    @classmethod
+    def of(cls, sent: Mapping[int, Update | CompressedUpdate], requests: Mapping[int, Train]) -> "Delivery":
+        updates = {n: expanded(each, requests[n].model)._replace(client=n) for n, each in sent.items()}
+        sizes = {n: each.nbytes for n, each in sent.items() if isinstance(each, CompressedUpdate)}
+        return cls(updates, compressed_bytes=sizes)
 
 
 class Evaluation(NamedTuple):
-    """Scores of all clients' samples pooled; of each client's, by name; and the clients' mean `ranking_scores`."""
+    """Scores of all clients' samples pooled; of each client's, by name; and the clients' mean `ranking_scores`.
+
+    Private clients send none. A simulator's own `exact` evaluation is then shown, and steers nothing.
+    """
 
     pooled: Scores
     clients: dict[str, Scores]
     client_means: dict[str, float]
+    exact: Any = None
 
     @classmethod
     def of(cls, pooled: Tally, tallies: Mapping[str, Tally], classes: Sequence[str]) -> "Evaluation":
@@ -90,7 +108,12 @@ class Backend(ABC):
         """If `sends_ahead`: the next round's requests, which travel with the next evaluation and so save a trip."""
 
     def train(self, requests: Mapping[int, Train]) -> Delivery:
-        return Delivery({client: update._replace(client=client) for client, update in self.ask(requests)})
+        return Delivery.of(dict(self.ask(requests)), requests)
+
+    @property
+    def budget_is_spent(self) -> bool:
+        """Whether privacy allows no client another step."""
+        return False
 
     def evaluate(self, request: Evaluate, models: Mapping[int, ModelState]) -> Evaluation:
         """`models` replace the request's, for the clients that a strategy gives another."""

@@ -17,6 +17,7 @@ from fedlightning.models.metrics import Tally
 from fedlightning.strategies import ModelState, Update
 from fedlightning.training import heartbeat
 from fedlightning.training.placement import Group
+from fedlightning.training.private_trainer import PrivateTrainer
 from fedlightning.training.resident import ResidentShards
 from fedlightning.training.step import state_dict_of
 from fedlightning.training.tasks import Task, Trainer
@@ -44,11 +45,13 @@ class Host:
         client = self.clients[number]
         match request:
             case Describe():
-                return client.shard.describe()
+                return (client.privacy or client.shard).describe()
             case Summarise():
-                return client.shard.summarise(request)
+                return (client.privacy or client.shard).summarise(request)
             case Setup():
                 return self.set_up(request)
+            case SummariseEncoded() if client.privacy:
+                return client.privacy.summarise_encoded(self.model)
             case SummariseEncoded():
                 parts = (self.model.summarise(x, y) for x, y in client.shard.encoded_parts(Split.TRAIN))
                 return reduce(torch.add, parts) if client.shard.size(Split.TRAIN) else None
@@ -57,6 +60,8 @@ class Host:
                 tasks = filter(None, [task, client.personal_task(request, task)])
                 trained = [self.train([(number,)], {number: each}, request.learning_rate)[number] for each in tasks]
                 return client.finish(request, *trained)
+            case Evaluate() if client.privacy:
+                return Tally.of(torch.zeros(0, len(self.model.classes)), torch.zeros(0, dtype=torch.int64), exact=False)
             case Evaluate():
                 model = request.model
                 if request.personal_round is not None:
@@ -82,6 +87,8 @@ class Host:
 
     def train(self, groups: Sequence[Group], tasks: Mapping[int, Task], rate: float) -> dict[int, Update]:
         self._loaded = None
+        if any(task.private for task in tasks.values()) and not isinstance(self.trainer, PrivateTrainer):
+            raise TypeError("A private task needs a PrivateTrainer.")
         return self.trainer.train(groups, tasks, rate)
 
     def load(self, state: ModelState) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fedlightning.dataset import Feature, Split
+from fedlightning.federation.uploads import CompressedUpdate, Packed
 from fedlightning.models.metrics import Tally
 from fedlightning.moments import Moments
 from fedlightning.strategies import ModelState, Update
@@ -93,6 +94,7 @@ Request = Describe | Summarise | Setup | SummariseEncoded | Train | Evaluate
 RECORDS: tuple[type, ...] = (
     *(Describe, Description, Summarise, Summary, Setup, SummariseEncoded, Train, Update, Evaluate, Tally),
     *(Feature, LocalSettings, ModelState, Moments, NumberSummary, Quantiles, TableEncoding),
+    *(CompressedUpdate, Packed),
 )
 _CONTAINERS: dict[str, Any] = {
     "list": list,

@@ -1,5 +1,6 @@
 """The loop over the rounds, with its timings, history and callbacks."""
 
+import logging
 from collections.abc import Sequence
 from time import perf_counter
 
@@ -9,6 +10,8 @@ from fedlightning.federation.progress import Callback, Progress, RoundReport
 from fedlightning.federation.server import RoundResult, Server
 from fedlightning.strategies.state import restore_state
 from fedlightning.training import heartbeat
+
+log = logging.getLogger(__name__)
 
 
 def run_rounds(server: Server, progress: Progress, callbacks: Sequence[Callback]) -> None:
@@ -20,19 +23,23 @@ def run_rounds(server: Server, progress: Progress, callbacks: Sequence[Callback]
         validation = server.validate(progress.state)
     if progress.round == 0:
         with progress.timing("train"):
-            announce(callbacks, progress, "on_round_end", progress, RoundReport(validation))
+            announce(callbacks, progress, "on_round_end", progress, RoundReport(validation.exact or validation))
 
     while not server.is_over(progress.state):
+        if server.backend.budget_is_spent:
+            log.warning("The privacy budget is spent, so training stops after round %d.", progress.round)
+            require(progress.best_round > 0, "No round was finished within the privacy budget. Start a new run.")
+            break
         heartbeat.mark("assigning the clients' work", round_number=progress.round + 1)
         with progress.timing("train"):
             state, result = server.train_round(progress.state, validation.clients)
         with progress.timing(validating):
             validation = server.validate(state)
         progress.state = state
-        report = _report(server, progress, result, validation)
+        report = _report(server, progress, result, validation.exact or validation)
         if report.updates:
             progress.state = server.keep_if_best(state, validation)
-        progress.steps += sum(update.steps for update in result.delivery.updates.values())
+        progress.steps += sum(update.steps for update in (result.delivery.hidden or result.delivery).updates.values())
         progress.history.append(report.as_history(progress.round))
         with progress.timing("train"):
             announce(callbacks, progress, "on_round_end", progress, report)
@@ -56,6 +63,7 @@ def _report(server: Server, progress: Progress, result: RoundResult, validation:
     names, chosen, arrived = server.backend.names, server.plan.clients[progress.round - 1], result.delivery.updates
     aggregated = {names[client]: update for client, update in result.aggregated.items()}
     size = server.strategy.message_bytes(progress.state.current)
+    moved = result.delivery.hidden or result.delivery
     return RoundReport(
         validation,
         {name: update for name, update in aggregated.items() if update.samples},
@@ -64,6 +72,6 @@ def _report(server: Server, progress: Progress, result: RoundResult, validation:
         devices=result.delivery.devices,
         dropped=[names[client] for client in chosen if client not in arrived and client not in result.aggregated],
         stragglers=[names[client] for client in result.delivery.stragglers],
-        bytes_down=size * len(chosen),
-        bytes_up=size * len(arrived),
+        bytes_down=size * len(moved.updates if result.delivery.hidden else chosen),
+        bytes_up=sum(moved.compressed_bytes.get(client, size) for client in moved.updates),
     )

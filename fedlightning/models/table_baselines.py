@@ -20,7 +20,8 @@ class _Recurrent(Classifier):
 
     def forward(self, x: Tensor) -> Tensor:
         first, *rest = self.front(as_squares(x, self.side)[:, None]).transpose(1, 2).flatten(2).unbind(1)
-        state = self.cell(first)
+        zeros = first.new_zeros(len(first), self.cell.hidden_size)  # the cell's own zeros do not go through vmap
+        state = self.cell(first, (zeros, zeros) if isinstance(self.cell, nn.LSTMCell) else zeros)
         for row in rest:
             state = self.cell(row, state)
         return self.output(state[0] if isinstance(state, tuple) else state)

@@ -9,10 +9,10 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator, NullLocator
 
 from fedlightning.display import SCORES, printable, shortened
-from fedlightning.reports.results import Results, Row, at
+from fedlightning.reports.results import Results, Row, at, megabytes
 
 _STYLE: Any = {
     "text.parse_math": False,  # names come from users' files
@@ -45,6 +45,12 @@ def _figures(results: Results) -> Iterator[tuple[str, str, Figure]]:
     for number, (factor, rows) in enumerate(results.factors.items(), 1):
         if len(rows) > 1:
             yield f"scores_{number}", _caption(factor, "Global test set: each seed, and their mean."), _scores(rows)
+        if len({_budget(row) for row in rows} - {None}) > 1:
+            caption = "Accuracy against ε: each seed, and their mean. A dashed line is the same without privacy."
+            yield f"privacy_{number}", _caption(factor, caption), _against_epsilon(rows)
+        if len(rows) > 1 and any("upload" in metrics for row in rows for metrics in row.all_runs):
+            caption = "Accuracy against all that the clients sent up: each seed, and their mean."
+            yield f"uploads_{number}", _caption(factor, caption), _against_uploads(rows)
     for number, (name, rows) in enumerate(results.groups.items(), 1):
         if any(metrics["history"] for row in rows for metrics in row.all_runs):
             caption = "Validation by round: the mean over the seeds, in a band of one standard deviation."
@@ -68,6 +74,51 @@ def _scores(rows: list[Row]) -> Figure:
         axes.xaxis.set_major_locator(MaxNLocator(4))
     panels[0].set_yticks(range(len(rows)), [_label(row) for row in rows])
     return figure
+
+
+def _against_epsilon(rows: list[Row]) -> Figure:
+    figure = Figure((7, 4))
+    axes, accuracy = figure.subplots(), at("test", "accuracy")
+    for index, method in enumerate(dict.fromkeys(row.method for row in rows)):
+        color, means = f"C{index % 10}", dict[float, float]()
+        for row in rows:
+            if row.method != method or not (seeds := list(row.by_seed(accuracy).values())):
+                continue
+            if budget := _budget(row):
+                means[budget] = float(np.mean(seeds))
+                axes.plot([budget] * len(seeds), seeds, "o", color=color, ms=4, alpha=0.3)
+            else:
+                axes.axhline(float(np.mean(seeds)), color=color, linestyle="--", linewidth=1)
+        if means:
+            label = shortened(printable(method), _LABEL_LENGTH)
+            axes.plot(*zip(*sorted(means.items()), strict=True), marker="_", color=color, label=label)
+    budgets = sorted({budget for row in rows if (budget := _budget(row))})
+    axes.set(xscale="log", xlabel="ε", ylabel="test accuracy")
+    axes.set_xticks(budgets, [f"{budget:g}" for budget in budgets])
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.legend(frameon=False)
+    return figure
+
+
+def _against_uploads(rows: list[Row]) -> Figure:
+    figure = Figure((7, 4 + 0.1 * len(rows)))
+    axes = figure.subplots()
+    for index, row in enumerate(rows):
+        sizes, scores = row.by_seed(megabytes("up")), row.by_seed(at("test", "accuracy"))
+        if points := [(sizes[seed], scores[seed]) for seed in sizes if seed in scores]:
+            color = f"C{index % 10}"
+            axes.plot(*np.transpose(points), "o", color=color, ms=4, alpha=0.3)
+            axes.plot(*np.mean(points, 0), "D", color=color, label=_label(row))
+    axes.set(xscale="log", xlabel="MB up", ylabel="test accuracy")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
+    axes.xaxis.set_minor_locator(NullLocator())
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def _budget(row: Row) -> float | None:
+    return next((metrics["privacy"]["budget"] for metrics in row.all_runs if "privacy" in metrics), None)
 
 
 def _convergence(rows: list[Row]) -> Figure:

@@ -112,6 +112,12 @@ class Results:
         return any(metrics.get("simulated_added") for row in self.rows for metrics in row.all_runs)
 
     @property
+    def privacy(self) -> list[Metrics]:
+        """For each unit of privacy, the `privacy` of the run that spent most."""
+        found = [metrics["privacy"] for row in self.rows for metrics in row.all_runs if "privacy" in metrics]
+        return list({each["unit"]: each for each in sorted(found, key=lambda each: each["epsilon"])}.values())
+
+    @property
     def identical_rows(self) -> list[list[str]]:
         """The labels of rows that have different settings, and yet the same results on every seed."""
         labels: dict[str, dict[tuple[str, ...], str]] = defaultdict(dict)
@@ -167,6 +173,11 @@ def at(*keys: str) -> Measure:
         return metrics
 
     return measure
+
+
+def megabytes(direction: str) -> Measure:
+    """What all rounds sent `up` to the server, or `down` to the clients."""
+    return lambda metrics: sum(entry.get("bytes", {}).get(direction, 0) for entry in metrics["history"]) / 1e6 or None
 
 
 def paired_difference(row: Row, reference: Row, measure: Measure) -> Difference | None:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fedlightning.display import SCORES
+from fedlightning.display import SCORES, UNSENT_SCORES, privacy_statement
 from fedlightning.reports.formats import Cell, Table
 from fedlightning.reports.joining import NOTE, joining_rows
-from fedlightning.reports.results import Measure, Metrics, Results, Row, at, defined_mean, paired_difference
+from fedlightning.reports.results import Measure, Metrics, Results, Row, at, defined_mean, megabytes, paired_difference
 
 _COLUMNS_SHOWN = 30  # clients or classes side by side; metrics.json has them all
 _SHARE_OF_ERRORS = 0.5  # that knowing the source file must remove, for a warning
@@ -24,6 +24,7 @@ def score_tables(results: Results) -> list[Table]:
     measured = [
         global_table(results),
         _beside_alone(results),
+        _privacy(results),
         joining,
         _differences(results),
         *_clients(results),
@@ -125,6 +126,21 @@ def confusion_tables(results: Results) -> list[Table]:
     return tables
 
 
+def privacy_warnings(results: Results) -> list[str]:
+    most = "The most that a run spent. " if sum(len(row.all_runs) for row in results.rows) > 1 else ""
+    return [f"{most}{privacy_statement(privacy)} {UNSENT_SCORES}" for privacy in results.privacy]
+
+
+def _privacy(results: Results) -> Table:
+    rows = []
+    for row in results.rows:
+        if found := [metrics["privacy"] for metrics in row.all_runs if "privacy" in metrics]:
+            most = max(found, key=lambda privacy: privacy["epsilon"])
+            rows.append({"": row.label, "ε": most["epsilon"], "δ": f"{most['delta']:g}", "unit": most["unit"]})
+    note = "What the client that spent most has spent in one run. Runs on the same data add up."
+    return _table(results, "privacy", "Privacy", note, rows)
+
+
 def _differences(results: Results) -> Table:
     measures = {"accuracy": at("test", "accuracy"), "F1": at("test", "f1"), "client accuracy": _client_mean("accuracy")}
     rows: list[dict[str, Cell]] = []
@@ -194,7 +210,8 @@ def _rounds(results: Results) -> Table:
         to_target: rounds_to_target,
         "steps": at("steps"),
         "training (s)": at("seconds", "train"),
-        "MB to send": lambda metrics: sum(sum(e.get("bytes", {}).values()) for e in metrics["history"]) / 1e6 or None,
+        "MB up": megabytes("up"),
+        "MB down": megabytes("down"),
     }
     rows = []
     for row in results.rows:
@@ -205,7 +222,7 @@ def _rounds(results: Results) -> Table:
         "Means over all rounds, on the clients' validation samples pooled. Rounds to the target accuracy count only "
         "the seeds that reach it. A study's runs share the machine, each on one device."
     )
-    decimals = {to_target: 1, "steps": 0, "training (s)": 1, "MB to send": 1}
+    decimals = {to_target: 1, "steps": 0, "training (s)": 1, "MB up": 2, "MB down": 2}
     return _table(results, "rounds", "Convergence", note, rows, decimals)
 
 

@@ -62,7 +62,7 @@ def export(
     logits = original.logits(probes)
     varies = np.isfinite(logits).any() and len(np.unique(original.scores(logits))) > 1
     require(bool(varies), f"This model has diverged, and is not exported. {_REMEDY}")
-    manifest = replace(original.manifest, attack_scores=validation.attack_scores)
+    manifest = replace(original.manifest, attack_scores=[] if "privacy" in metrics else validation.attack_scores)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
         folder = Path(scratch, "detector")

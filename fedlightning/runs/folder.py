@@ -33,6 +33,10 @@ class RunFolder:
     def devices(self) -> Path:
         return self.path / "devices.jsonl"
 
+    @property
+    def ledger(self) -> Path:
+        return self.path / "ledger.json"
+
     def checkpoint(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.ckpt"
 

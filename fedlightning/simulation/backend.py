@@ -51,6 +51,7 @@ class SimulatedBackend(Backend):
                 tasks[number] = self.faults.task(client.task(request), epochs, bad)
             if 0 < epochs < request.local.epochs:
                 stragglers.append(number)
+        self.before_training()
         updates, devices = self._train(tasks, requests)
         personal_tasks = {n: task for n in tasks if (task := clients[n].personal_task(requests[n], tasks[n]))}
         personal = self._train(personal_tasks, requests)[0] if personal_tasks else {}
@@ -59,7 +60,10 @@ class SimulatedBackend(Backend):
         heartbeat.mark("aggregating", computing=True)
         # Every rank finishes every client, so that a client's state is wherever it trains next.
         sent = {n: clients[n].finish(requests[n], update, personal.get(n)) for n, update in updates.items()}
-        return Delivery(sent, devices, stragglers)
+        return Delivery.of(sent, requests)._replace(devices=devices, stragglers=stragglers)
+
+    def before_training(self) -> None:
+        """When the clients have made a round's tasks."""
 
     def finetune(self, requests: Mapping[int, Train]) -> dict[int, Update]:
         """Without faults."""

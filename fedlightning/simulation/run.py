@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -16,7 +16,6 @@ from fedlightning.datamodules.controls import Control
 from fedlightning.dataset import Split
 from fedlightning.errors import UserError, require
 from fedlightning.federation.agreement import Agreement, agree, require_two_classes
-from fedlightning.federation.client import Client
 from fedlightning.federation.host import Host
 from fedlightning.federation.messages import Evaluate
 from fedlightning.federation.progress import Progress
@@ -30,6 +29,7 @@ from fedlightning.runs.recorder import Recorder, checkpoint_metadata
 from fedlightning.simulation.audit import audit
 from fedlightning.simulation.backend import CLIENTS_IN_DETAIL, SimulatedBackend
 from fedlightning.simulation.launchers import leads, outside_launch
+from fedlightning.simulation.privacy import ClientLevelBackend, PrivateBackend
 from fedlightning.simulation.ranks import choose_devices, gather, launch, pinned_threads
 from fedlightning.simulation.scoring import final_scores
 from fedlightning.simulation.stacking import stack_that_pays
@@ -56,24 +56,37 @@ class Simulation:
     progress: Progress
 
     @classmethod
-    def build(cls, settings: Config, clients: Clients, checkpoint: dict[str, Any] | None = None) -> "Simulation":
-        """With what `last.ckpt` holds, the run goes on from there."""
+    def build(
+        cls, settings: Config, clients: Clients, checkpoint: dict[str, Any] | None = None, run: RunFolder | None = None
+    ) -> "Simulation":
+        """With what `last.ckpt` holds, the run goes on from there, and under privacy with the ledgers in `run`."""
         backend = simulated_backend(settings, clients)
+        if isinstance(backend, PrivateBackend) and run:
+            backend.read_ledgers(run.ledger, has_trained=bool(checkpoint and checkpoint["round"]))
         encoder = checkpoint["encoder"] if checkpoint else None
         with pinned_threads(settings.threads):
             agreement = agree(backend, settings.build_model, settings.encoding, settings.local.class_balance, encoder)
             if settings.control == Control():  # a control may show what a client without attacks learns
                 require_two_classes(agreement)
+            if settings.privacy.per_client:  # for the simulator's plan of work; the strategy never sees them
+                agreement = agreement._replace(samples=clients.split_counts()["train"].tolist())
             server, progress = settings.start_server(backend, agreement)
             host, plan = backend.host, server.plan
-            choice = TrainerChoice.of(host.model, settings.local, plan.batch_size, settings.trainer_callbacks)
+            choice = TrainerChoice.of(
+                host.model, settings.local, plan.batch_size, settings.trainer_callbacks, settings.privacy.per_sample
+            )
         backend.bad_clients = settings.faults.bad(plan.able_clients, settings.seed)
+        if isinstance(backend, PrivateBackend):
+            backend.expect(plan)
         steps = server.strategy.client_steps(host.model)
         for client in host.clients:
             client.steps = steps
 
         # A stack pads short batches to one width, which a strategy's own batch sizes might exceed.
-        if reason := "has a strategy that sets batch sizes" if plan.sets_workloads else choice.needs.whole_batches:
+        if settings.privacy.per_sample:
+            if settings.stack not in ("auto", 1):
+                log.warning("A private step cannot be stacked.")
+        elif reason := "has a strategy that sets batch sizes" if plan.sets_workloads else choice.needs.whole_batches:
             if settings.stack not in ("auto", 1):
                 log.warning("The step cannot be stacked, as the model %s.", reason)
         elif settings.stack != "auto":
@@ -93,6 +106,11 @@ class Simulation:
 
     def launch(self, settings: Config, run: RunFolder, compared: dict[str, Any], quiet: bool) -> None:
         """Train and test on all ranks. Those that a launcher started must agree on `compared`, and on the data."""
+        require(
+            not (settings.privacy.epsilon and outside_launch()),
+            "privacy.epsilon does not go with torchrun or srun, whose ranks would each draw the noisy counts. "
+            "Start fit by itself, with --devices.",
+        )
         plan, clients, names = self.server.plan, self.clients, self.backend.names
         kind, devices = choose_devices(settings.accelerator, settings.devices, max(map(len, plan.clients)))
         ranks = started.ranks if (started := outside_launch()) else devices
@@ -109,6 +127,8 @@ class Simulation:
         recorder = Recorder(run, self.agreement, metadata, summary, self.backend.host.clients)
         counts = clients.label_counts().head(CLIENTS_IN_DETAIL)
         recorder.add_callbacks(settings, compared, counts, quiet, counts.index.tolist())
+        if isinstance(self.backend, PrivateBackend):
+            self.backend.ledger_path = run.ledger
         rank = partial(self._run_rank, recorder, compared, settings.threads)
         launch(rank, kind, devices, settings.threads, settings.timeout)
 
@@ -131,6 +151,8 @@ class Simulation:
                     own_models,
                 )
         if fabric.is_global_zero:
+            if isinstance(self.backend, PrivateBackend):
+                scores["privacy"] = self.backend.settings.summary(self.backend.spent(), self.agreement.description.kind)
             recorder.finish(self.progress, scores, {self.backend.names[c]: model for c, model in own_models.items()})
 
     def _start_training(self, fabric: Fabric) -> None:
@@ -139,7 +161,7 @@ class Simulation:
         groups = math.ceil(max(map(len, plan.clients)) / progress.stack / fabric.world_size)
         replays = min(groups, _MAX_REPLAYS) if fabric.device.type == "cuda" else 0
         first = plan.clients[0][0]
-        extras = host.clients[first].task(self.server.train_request(first, progress.state, 1)).extras
+        extras = host.clients[first].plain_task(self.server.train_request(first, progress.state, 1)).extras
         wanted = ExecutionMode(progress.stack, progress.compiled, replays)
         host.trainer, mode = self.choice.build(host.model, host.data, wanted, extras, partial(gather, fabric))
         progress.stack, progress.compiled = mode.stack, mode.compiled
@@ -168,15 +190,25 @@ class Simulation:
 
 
 def simulated_backend(settings: Config, clients: Clients) -> SimulatedBackend:
-    hosted = [Client(shard, settings.seed) for shard in clients.shards(settings.local.batch_size)]
-    return SimulatedBackend(Host(hosted, settings.build_model, settings.local.class_balance), settings.faults)
+    host = Host(settings.build_clients(clients), settings.build_model, settings.local.class_balance)
+    if settings.privacy.per_client:
+        return ClientLevelBackend(host, settings.faults, settings.privacy, settings.participation)
+    if settings.privacy.per_sample:
+        return PrivateBackend(host, settings.faults, settings.privacy)
+    return SimulatedBackend(host, settings.faults)
 
 
 def run_summary(settings: Config, clients: Clients) -> dict[str, Any]:
     """The part of the metrics that no training changes."""
     counts = clients.label_counts(Split.TRAIN)
     counts = counts if len(counts) <= CLIENTS_IN_DETAIL else counts.sum().to_frame("all").T
-    about = {"name": settings.name, "simulated": clients.dataset.simulated, "simulated_added": clients.added}
+    about: dict[str, Any] = {
+        "name": settings.name,
+        "simulated": clients.dataset.simulated,
+        "simulated_added": clients.added,
+    }
+    if settings.upload.compresses:
+        about["upload"] = asdict(settings.upload)
     return about | {"training": counts.to_dict("index"), "audit": audit(clients)}
 
 

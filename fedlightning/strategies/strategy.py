@@ -143,7 +143,7 @@ class Strategy(ABC):
 
     def ranked_loss(self, update: Update) -> float:
         """What is summed over the clients, if the strategy `weighs_by_loss`."""
-        return next(iter(update.losses.values()))
+        return next(iter(update.losses.values()), 0.0)  # a private client sends none
 
     def prepare(self, model: nn.Module, clients: int, per_round: int) -> None:  # noqa: B027
         """Before the run: set up state, or refuse a setting that cannot work."""

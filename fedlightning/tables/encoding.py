@@ -4,7 +4,7 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from fedlightning.dataset import Dataset, Feature
 from fedlightning.errors import UserError
-from fedlightning.moments import signed_log
+from fedlightning.moments import Moments, signed_log
 from fedlightning.runs.formats import from_stored
 from fedlightning.tables.cells import number_name, read_number
 from fedlightning.tables.names import find_columns, listed, name_key
@@ -22,6 +22,8 @@ BOUND = 10.0
 MAX_WIDTH = 4_096
 _DEFAULT_CATEGORIES = {"one_hot": 16, "code": 1_000}
 _UNSEEN = -1
+_MOST_HASHED = 16
+_UNFITTED_SCALE = 2.0  # so that numbers of up to 5 · 10⁸ lie within the bound
 _BLOCK_ROWS = 16_384  # rows are transposed a block at a time, which spares memory and the processor's cache
 
 
@@ -105,6 +107,7 @@ class _CategoryRule:
     Attributes:
         shares: each category's share of the training rows. Empty in an encoder that was stored without them.
         rare: checksums of the rarer categories, whose texts an exported model should not take along.
+        hashed: no client has told any category, so a checksum picks each one's input.
     """
 
     name: str
@@ -115,9 +118,13 @@ class _CategoryRule:
     scale: float
     shares: list[float] = field(default_factory=list)
     rare: list[int] = field(default_factory=list)
+    hashed: bool = False
 
     @classmethod
     def fit(cls, name: str, counts: Counter[str], settings: TableEncoding) -> "_CategoryRule":
+        if not counts:
+            width = min(settings.max_categories or _MOST_HASHED, _MOST_HASHED)
+            return cls(name, [], True, width, 0.0, 1.0, [1 / width] * width, hashed=True)
         one_hot = settings.categories == "one_hot"
         limit = settings.max_categories or _DEFAULT_CATEGORIES[settings.categories]
         ordered = sorted(counts, key=lambda category: (-counts[category], category))
@@ -143,6 +150,8 @@ class _CategoryRule:
         out[:] = inputs.astype(np.float32)[:, which]
 
     def code(self, category: str) -> int:
+        if self.hashed:
+            return _checksum(category) % self.width
         if category in self._codes:
             return self._codes[category]
         if self.shares:
@@ -289,6 +298,14 @@ class TableEncoder:
                 for rule in state["rules"]
             )
         )
+
+
+def unfitted_summary(feature: Feature, settings: TableEncoding) -> ColumnSummary:
+    """A summary that tells of no row. Numbers get a fixed scale from it, and categories are hashed."""
+    if feature.kind == "category":
+        return Counter()
+    moments = Moments(np.array(1), np.array(0.0), np.array(_UNFITTED_SCALE**2))
+    return replace(NumberSummary.of(np.zeros(0), ranked=settings.scaling == "rank"), moments=moments)
 
 
 def _total(parts: Iterable[Counter[str]]) -> Counter[str]:

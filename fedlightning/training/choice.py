@@ -13,6 +13,7 @@ from fedlightning.models.lightning_module import unwrapped
 from fedlightning.training import heartbeat
 from fedlightning.training.lightning_trainer import UNCALLED_HOOKS, LightningTrainer
 from fedlightning.training.modes import ExecutionMode, build_steps
+from fedlightning.training.private_trainer import PrivateTrainer, padded_width, require_suitable
 from fedlightning.training.probe import Needs, needs_of, overridden
 from fedlightning.training.resident import ResidentShards
 from fedlightning.training.settings import LocalSettings
@@ -26,18 +27,27 @@ Outcome = tuple[int, bool, Sequence[str]]  # a process's stack, whether it compi
 
 @dataclass(frozen=True)
 class TrainerChoice:
-    """`width` is the batch size that the step is built for, and `callbacks` are a Trainer's."""
+    """`width` is the batch size that the step is built for, and `callbacks` are a Trainer's. `private` is DP-SGD."""
 
     needs: Needs
     local: LocalSettings
     width: int
     callbacks: Sequence[Callback] = ()
+    private: bool = False
 
     @classmethod
     def of(
-        cls, model: Classifier, local: LocalSettings, width: int, callbacks: Sequence[Callback] = ()
+        cls,
+        model: Classifier,
+        local: LocalSettings,
+        width: int,
+        callbacks: Sequence[Callback] = (),
+        private: bool = False,
     ) -> "TrainerChoice":
         needs = Needs(*["is given a Trainer's callbacks"] * 3) if callbacks else needs_of(model)
+        if private:
+            require_suitable(model, needs)
+            return cls(needs, local, padded_width(width), private=True)
         module = unwrapped(model)
         base = Classifier if module is model else LightningModule
         if needs.trainer:
@@ -65,10 +75,12 @@ class TrainerChoice:
         """
         if self.needs.trainer:
             return LightningTrainer(model, data, self.callbacks), ExecutionMode()
+        if self.private:
+            wanted = ExecutionMode(compiled=wanted.compiled)
         refusals: dict[str, None] = {}
         while True:
             heartbeat.mark("compiling the training step")
-            steps = build_steps(model, self.needs, self.local, wanted, self.width, extras)
+            steps = build_steps(model, self.needs, self.local, wanted, self.width, extras, self.private)
             stacks, compiled, reasons = zip(*gather((*steps.mode[:2], steps.refusals)), strict=True)
             refusals |= dict.fromkeys(reason for each in reasons for reason in each)
             if len(set(stacks)) == len(set(compiled)) == 1:
@@ -77,4 +89,4 @@ class TrainerChoice:
         for reason in refusals:
             log.warning("%s", reason)
         log.info("The step is %s.", steps.mode)
-        return LocalTrainer(model, steps, data), steps.mode
+        return (PrivateTrainer if self.private else LocalTrainer)(model, steps, data), steps.mode

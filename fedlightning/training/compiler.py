@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fedlightning.models import Batch
 from fedlightning.runs.cache import cached_folder, private_folder
+from fedlightning.training.clipping import PrivateBatch
 from fedlightning.training.step import Carry, Rates, Step
 from fedlightning.training.torch_internals import compile_to_library, load_library
 
@@ -27,12 +28,12 @@ _CPU_OPTIONS = {
 Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
-def compile_step(step: Step, carry: Carry, batch: Batch, rates: Rates) -> Step:
+def compile_step(step: Step, carry: Carry, batch: Batch | PrivateBatch, rates: Rates) -> Step:
     """The step for arguments shaped like these. Models that differ only in the values of tensors share the work."""
 
     def flat_step(*values: Tensor) -> tuple[Tensor, ...]:
         start, end = len(carry.flat()), len(values) - len(rates)  # of the batch
-        return tuple(step(carry.like(values[:start]), Batch(*values[start:end]), Rates(*values[end:])).flat())
+        return tuple(step(carry.like(values[:start]), type(batch)(*values[start:end]), Rates(*values[end:])).flat())
 
     inputs = [value.clone() for value in (*carry.flat(), *batch, *rates)]
     graph = make_fx(flat_step)(*inputs)

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fedlightning.models import Batch, Classifier
+from fedlightning.training.clipping import PrivateBatch, clipped_gradient
 from fedlightning.training.compiler import compile_step
 from fedlightning.training.probe import Needs, close, example_batch
 from fedlightning.training.replay import Replay
@@ -57,9 +58,11 @@ def build_steps(
     wanted: ExecutionMode,
     width: int,
     extras: Mapping[str, Tensor] | None = None,
+    private: bool = False,
 ) -> Steps:
-    """As much of the wanted mode as suits the model and works here."""
-    step = eager = make_step(model.train(), local.optimizer, local.precision)
+    """As much of the wanted mode as suits the model and works here. A `private` step takes `PrivateBatch`es."""
+    model.train()
+    step = eager = make_step(model, local.optimizer, local.precision, clipped_gradient(model) if private else None)
     mode, fast, refusals = ExecutionMode(), list[Step](), list[str]()
     if needs.eager and wanted != mode:
         refusals.append(f"The step cannot be stacked, compiled or replayed, as the model {needs.eager}.")
@@ -70,7 +73,7 @@ def build_steps(
         return Steps(mode, repeat(eager), fast, width, False, refusals)
 
     # A step is built from one batch and checked on another, which shows what tracing took for a constant.
-    traced, checked = (example_batch(model, width, seed) for seed in range(2))
+    traced, checked = (_example(model, width, seed, private) for seed in range(2))
     carry = Carry.start(read_state(model), len(model.loss_names), extras)
     rates = Rates(traced.x.new_tensor(0.01), traced.x.new_tensor(0.0))
     expected, tolerance = _compared(eager(carry, checked, rates)), 0.05 if local.precision == "float32" else 0.5
@@ -108,6 +111,15 @@ def build_steps(
     if not fast and mode != ExecutionMode():
         fast.append(repeat(step))
     return Steps(mode, repeat(eager), fast, width, bool(fast) and not needs.whole_batches, refusals)
+
+
+def _example(model: Classifier, size: int, seed: int, private: bool) -> Any:
+    batch = example_batch(model, size, seed)
+    if not private:
+        return batch
+    # A step that lacked the clipping or the noise would not pass for the eager one on this batch.
+    noise = read_state(model).weights
+    return PrivateBatch(*batch, batch.mask * 0.01 / (seed + 1), noise * (seed + 1) * size * 0.001 / noise.norm())
 
 
 def _repeated(batch: Batch, count: int) -> Batch:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +52,8 @@ class Rates(NamedTuple):
     weight_decay: Tensor
 
 
-Step = Callable[[Carry, Batch, Rates], Carry]
+Step = Callable[[Carry, Any, Rates], Carry]  # it takes the kind of batch that its gradient does
+Gradient = Callable[[ModelState, Any], tuple[Tensor, Tensor, dict[str, Tensor]]]  # with the losses and the next buffers
 
 
 def read_state(model: nn.Module) -> ModelState:
@@ -64,7 +65,7 @@ def read_state(model: nn.Module) -> ModelState:
 
 def state_dict_of(model: nn.Module, state: ModelState) -> dict[str, Tensor]:
     """The state under the names that `model.load_state_dict` takes."""
-    values = _unflatten(state.weights, _shapes(model)) | state.buffers
+    values = unflatten(state.weights, parameter_shapes(model)) | state.buffers
     first: dict[int, str] = {}  # a tied value is stored once, under the first of its names
     for name, value in (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)):
         if (stored := first.setdefault(id(value), name)) in values:
@@ -101,23 +102,38 @@ def mean_gradient(extras: dict[str, Tensor], steps: int) -> Tensor | None:
     return extras["gradient_sum"].cpu() / max(steps, 1) if "gradient_sum" in extras else None
 
 
-def make_step(model: Classifier, optimizer: Optimizer = "adam", precision: Precision = "float32") -> Step:
-    """One step on the model's first loss. The model gives the structure; its own weights are not read."""
-    objective, shapes = _Objective(model, precision), _shapes(model)
-    trainable = torch.cat([torch.full_like(value, value.requires_grad).flatten() for value in model.parameters()])
-    any_frozen = not all(value.requires_grad for value in model.parameters())
+def mean_loss_gradient(model: Classifier, precision: Precision) -> Gradient:
+    objective, shapes = Objective(model, precision), parameter_shapes(model)
 
-    def step(carry: Carry, batch: Batch, rates: Rates) -> Carry:
+    def gradient(state: ModelState, batch: Batch) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         def loss(weights: Tensor) -> tuple[Tensor, tuple[Tensor, dict[str, Tensor]]]:
-            buffers = {name: value.clone() for name, value in carry.state.buffers.items()}  # batch norm writes to them
-            values = {f"model.{name}": value for name, value in (_unflatten(weights, shapes) | buffers).items()}
+            buffers = {name: value.clone() for name, value in state.buffers.items()}  # batch norm writes to them
+            values = {f"model.{name}": value for name, value in (unflatten(weights, shapes) | buffers).items()}
             losses = torch.func.functional_call(objective, values, (batch,))
             buffers = {name: values[f"model.{name}"] for name in buffers}  # the model may have assigned new ones
             return losses[0], (torch.stack(losses), buffers)
 
         # Unlike `torch.func.grad`, `vjp` under `no_grad` builds no graph of the backward pass.
-        total, pull_back, (losses, buffers) = torch.func.vjp(loss, carry.state.weights, has_aux=True)  # type: ignore[misc]
-        gradient, decay = pull_back(torch.ones_like(total))[0], rates.weight_decay * carry.state.weights
+        total, pull_back, (losses, buffers) = torch.func.vjp(loss, state.weights, has_aux=True)  # type: ignore[misc]
+        return pull_back(torch.ones_like(total))[0], losses, buffers
+
+    return gradient
+
+
+def make_step(
+    model: Classifier,
+    optimizer: Optimizer = "adam",
+    precision: Precision = "float32",
+    gradient_of: Gradient | None = None,
+) -> Step:
+    """One step on the model's first loss. The model gives the structure; its own weights are not read."""
+    gradient_of = gradient_of or mean_loss_gradient(model, precision)
+    trainable = torch.cat([torch.full_like(value, value.requires_grad).flatten() for value in model.parameters()])
+    any_frozen = not all(value.requires_grad for value in model.parameters())
+
+    def step(carry: Carry, batch: Batch, rates: Rates) -> Carry:
+        gradient, losses, buffers = gradient_of(carry.state, batch)
+        decay = rates.weight_decay * carry.state.weights
         if any_frozen:
             gradient, decay = gradient * trainable, decay * trainable
         gradient, extras = with_extras(gradient, carry.state.weights, carry.extras)
@@ -154,15 +170,15 @@ def stack_step(step: Step) -> Step:
 def repeat(step: Step) -> Step:
     """A step for each of several batches, which lie along a first axis."""
 
-    def steps(carry: Carry, batches: Batch, rates: Rates) -> Carry:
-        for batch in map(Batch._make, zip(*(part.unbind() for part in batches), strict=True)):
+    def steps(carry: Carry, batches: Any, rates: Rates) -> Carry:
+        for batch in map(batches._make, zip(*(part.unbind() for part in batches), strict=True)):
             carry = step(carry, batch, rates)
         return carry
 
     return steps
 
 
-class _Objective(nn.Module):
+class Objective(nn.Module):
     """`functional_call` calls `forward`, and the step needs `loss`."""
 
     def __init__(self, model: Classifier, precision: Precision) -> None:
@@ -178,10 +194,10 @@ def _bias(beta: float, steps: Tensor) -> Tensor:
     return -torch.expm1(steps * math.log(beta))  # 1 − β^steps, without losing digits in float32
 
 
-def _shapes(model: nn.Module) -> dict[str, torch.Size]:
+def parameter_shapes(model: nn.Module) -> dict[str, torch.Size]:
     return {name: parameter.shape for name, parameter in model.named_parameters()}
 
 
-def _unflatten(weights: Tensor, shapes: dict[str, torch.Size]) -> dict[str, Tensor]:
+def unflatten(weights: Tensor, shapes: dict[str, torch.Size]) -> dict[str, Tensor]:
     pieces = weights.split([math.prod(shape) for shape in shapes.values()])
     return {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}

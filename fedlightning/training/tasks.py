@@ -14,6 +14,27 @@ from fedlightning.training.resident import ResidentShards
 from fedlightning.training.settings import LocalSettings
 
 
+class PrivateSteps(NamedTuple):
+    """Steps of DP-SGD that a client has paid for.
+
+    Attributes:
+        per_epoch: A step takes each sample with the chance of one in so many.
+        mean_size: What the sum of their gradients is divided by.
+        noise_multiplier: The noise's standard deviation, in units of `clip_norm`.
+        public_samples: So many of the last samples are not clipped, and count with `public_weight`.
+        step_scale: Multiplies the learning rate.
+    """
+
+    paid: int
+    per_epoch: int
+    mean_size: float
+    noise_multiplier: float
+    clip_norm: float
+    public_samples: int = 0
+    public_weight: float = 1.0
+    step_scale: float = 1.0
+
+
 class Task(NamedTuple):
     """A client's work in a round. `extras` are what the step adds to the gradient; all tasks have the same kinds."""
 
@@ -23,9 +44,12 @@ class Task(NamedTuple):
     start: ModelState
     extras: Mapping[str, Tensor] = {}
     flips_labels: bool = False
+    private: PrivateSteps | None = None
 
     @property
     def steps(self) -> int:
+        if self.private:
+            return min(self.private.paid, self.settings.epochs * self.private.per_epoch)
         return self.settings.steps(self.samples)
 
 

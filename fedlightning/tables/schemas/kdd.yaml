@@ -21,4 +21,5 @@ classes:
         named, sendmail, snmpgetattack, snmpguess, worm, xlock, xsnoop]
   U2R: [buffer_overflow, loadmodule, perl, rootkit,
         httptunnel, ps, sqlattack, xterm]
+categorical: [protocol_type, service, flag]
 rename: {class: label, labels: label}
