@@ -4,7 +4,7 @@
 name: feddynst_flad_tuned
 data: FladWindows
 strategy: DynamicScaffold
-rounds: 200
+rounds: 400
 participation: 1
 local: {epochs: 1, batch_size: 100, learning_rate: 0.005, schedule: cosine}
 model:

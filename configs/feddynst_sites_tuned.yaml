@@ -8,7 +8,7 @@ data:
     caps: {attack: 500, benign: 1000, flow: 50}
 split: {global_test: 0.05, validation: 0.1, test: 0.1}
 strategy: DynamicScaffold
-rounds: 200
+rounds: 400
 participation: 1
 local: {epochs: 1, batch_size: 100, learning_rate: 0.005, schedule: cosine}
 model:
