@@ -50,9 +50,10 @@ def main() -> None:
     parser.add_argument("sites", help="a sites file with attacks")
     parser.add_argument("--seed", type=int, default=10, help="results are reported on the seeds below 10")
     parser.add_argument("--strategies", nargs="+", default=STRATEGIES, choices=STRATEGIES)
+    parser.add_argument("--rounds", type=int, default=SHORT_RUN["rounds"])
     arguments = parser.parse_args()
     for config, settings in runs(arguments.table, arguments.sites):
-        print_gaps(config, settings | {"seed": arguments.seed}, arguments.strategies)
+        print_gaps(config, settings | {"seed": arguments.seed, "rounds": arguments.rounds}, arguments.strategies)
 
 
 if __name__ == "__main__":
