@@ -21,6 +21,7 @@ from fedlightning.tables.labels import class_key
 from fedlightning.training.tasks import PrivateSteps
 
 _MOST_EPSILON = 50
+_BESIDE_SIMULATED = 10.0, 4.0  # `clip_norm` and `step_scale`, chosen on the plant recipe's validation windows
 
 
 @dataclass(frozen=True)
@@ -32,17 +33,19 @@ class PrivacySettings:
         delta: The chance that goes with it. Keep it well below one in the number of samples.
         unit: What is hidden: one `sample`, by DP-SGD at each client; or, in a simulation, one whole `client`, by noise
             on the sum of the clipped updates.
-        clip_norm: The longest that a sample's gradient, or a client's update, may be.
+        clip_norm: The longest that a sample's gradient, or a client's update, may be. With null 1, or 10 beside
+            simulated windows.
         public_weight: What a simulated window counts beside a real sample. It needs neither clipping nor noise.
-        step_scale: Multiplies Adam's learning rate in DP-SGD, as Adam answers the noise with shorter steps.
+        step_scale: Multiplies the learning rate of DP-SGD, as Adam answers the noise with shorter steps. With
+            null 1, or under Adam 4 beside simulated windows.
     """
 
     epsilon: float | None = None
     delta: float = 1e-5
     unit: Literal["sample", "client"] = "sample"
-    clip_norm: float = 10.0
+    clip_norm: float | None = None
     public_weight: float = 0.3
-    step_scale: float = 4.0
+    step_scale: float | None = None
 
     def __post_init__(self) -> None:
         require(
@@ -52,7 +55,7 @@ class PrivacySettings:
         require(1e-10 <= self.delta <= 0.01, f"privacy.delta is {self.delta}; give 1e-10 to 0.01.")
         for name in ("clip_norm", "public_weight", "step_scale"):
             value = getattr(self, name)
-            require(0 < value < math.inf, f"privacy.{name} is {value}; it must be a number above 0.")
+            require(value is None or 0 < value < math.inf, f"privacy.{name} is {value}; it must be a number above 0.")
         require(
             self.epsilon is not None
             or all(getattr(PrivacySettings, key) == value for key, value in vars(self).items()),
@@ -137,7 +140,14 @@ class Privacy:
         self.ledger.plan(1 / per_epoch, self.rounds * epochs * per_epoch)
         per_epoch, noise = round(1 / self.ledger.account.rate), self.ledger.account.noise_multiplier
         paid = self.ledger.take(epochs * per_epoch)
-        own, scale = self.settings, 1.0 if request.local.optimizer == "sgd" else self.settings.step_scale
+        own, (clip_norm, scale) = self.settings, _BESIDE_SIMULATED if self.public_samples else (1.0, 1.0)
         return PrivateSteps(
-            paid, per_epoch, samples / per_epoch, noise, own.clip_norm, self.public_samples, own.public_weight, scale
+            paid,
+            per_epoch,
+            mean_size=samples / per_epoch,
+            noise_multiplier=noise,
+            clip_norm=own.clip_norm or clip_norm,
+            public_samples=self.public_samples,
+            public_weight=own.public_weight,
+            step_scale=own.step_scale or (1.0 if request.local.optimizer == "sgd" else scale),
         )

@@ -100,7 +100,7 @@ class ClientLevelBackend(PrivateBackend):
         return self.ledger.is_spent
 
     def train(self, requests: Mapping[int, Train]) -> Delivery:
-        asked, start, bound = list(requests), next(iter(requests.values())).model, self.settings.clip_norm
+        asked, start, bound = list(requests), next(iter(requests.values())).model, self.settings.clip_norm or 1.0
         if not self.ledger.take(1):
             return Delivery({})
         # All ranks go by the first one's secrets.

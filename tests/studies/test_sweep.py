@@ -23,6 +23,7 @@ from fedlightning.studies.arms import Arms
 from fedlightning.studies.study import read_study
 from fedlightning.studies.sweep import _choose_base
 from fedlightning.training.trainer import LocalTrainer
+from tests.detection.traffic import polling, spoofed, write
 from tests.samples import write_table, write_window_folders
 from tests.test_commands import CONFIGS, FLAD, SMALL_RBTNET, assert_same_result, flags
 
@@ -243,10 +244,19 @@ def test_a_folder_with_other_files_is_left_alone(small, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["study.yaml"]
 
 
+def small_sites(folder):
+    write(folder / "polls.pcap", polling(100, stations=12)), write(folder / "flood.pcap", spoofed(300, 0, 20))
+    entries = [{"files": "polls.pcap", "label": "benign"}, {"files": "flood.pcap", "label": "syn_flood"}]
+    (folder / "sites.yaml").write_text(yaml.safe_dump({"clients": {"pumps": entries}}))
+    return {"data.path": folder / "sites.yaml", "data.simulated_episodes": 20}
+
+
 @pytest.mark.parametrize("path", sorted((CONFIGS / "studies").glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_setting_of_a_shipped_study_has_an_effect(path, small, tmp_path):
     table = {"data.path": write_table(tmp_path / "rows.csv", 200), "data.label": "verdict"}
     study, data = read_study(path, ()), table if path.stem.startswith("rbtnet") else {"data.path": small["data.path"]}
+    if path.stem.startswith("plant"):
+        data = small_sites(tmp_path)
     assert len(Arms(_choose_base(study.bases, data, ())[1], path, ()).rows(study)) > 1
 
 
@@ -256,6 +266,10 @@ def test_a_shipped_study_runs_at_a_tiny_size(study, small, tmp_path):
     settings = small | {"rounds": 1, "devices": 1}
     if study.stem.startswith("rbtnet"):
         settings |= SMALL_RBTNET | {"data.path": write_table(tmp_path / "rows.csv", 200), "model.width": 24}
+    if study.stem == "rbtnet_privacy":
+        settings |= {"data.classes": ["Normal", "DoS", "Probe"], "data.categorical": ["kind"]}
+    if study.stem.startswith("plant"):
+        settings |= small_sites(tmp_path)
     results = fedlightning.sweep(study, settings, out=tmp_path / "out", seeds=1)
     assert not results.missing
     assert all(metrics["test"]["samples"] for row in results.rows for metrics in row.runs[0])
