@@ -36,6 +36,7 @@ benchmark: $(INSTALLED) .venv-peers/installed .venv-flower/installed
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.captures
 	$(BIN)/python -m benchmarks.commands
+	$(BIN)/python -m benchmarks.privacy
 	$(BIN)/python -m benchmarks.sites $(if $(SITES),--sites "$(SITES)")
 
 benchmark-gpu: $(INSTALLED) .venv-peers/installed

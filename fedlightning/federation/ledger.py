@@ -4,6 +4,7 @@ A run's noisy counts and its steps add their ε, and so do several runs, which s
 tighter sum, that holds also where what came before has decided what follows.
 """
 
+import logging
 import math
 import warnings
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -129,7 +131,8 @@ def epsilon_of(noise: float, rate: float, steps: int, delta: float, budget: floa
     """An upper bound for so many Gaussian steps on Poisson samples. It is precise to a share of `budget`."""
     if not steps:
         return 0.0
-    from opacus.accountants import PRVAccountant  # runs without privacy need not load it
+    with mock.patch.object(logging, "basicConfig"):  # on import, Opacus would give the root logger a handler
+        from opacus.accountants import PRVAccountant  # runs without privacy need not load it
 
     accountant = PRVAccountant()
     accountant.history = [(noise, rate, steps)]

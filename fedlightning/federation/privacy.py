@@ -55,7 +55,8 @@ class PrivacySettings:
         require(1e-10 <= self.delta <= 0.01, f"privacy.delta is {self.delta}; give 1e-10 to 0.01.")
         for name in ("clip_norm", "public_weight", "step_scale"):
             value = getattr(self, name)
-            require(value is None or 0 < value < math.inf, f"privacy.{name} is {value}; it must be a number above 0.")
+            # Far outside this range, float32 could round the noise away.
+            require(value is None or 0.01 <= value <= 1000, f"privacy.{name} is {value}; give 0.01 to 1000.")
         require(
             self.epsilon is not None
             or all(getattr(PrivacySettings, key) == value for key, value in vars(self).items()),

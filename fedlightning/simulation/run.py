@@ -75,6 +75,11 @@ class Simulation:
             choice = TrainerChoice.of(
                 host.model, settings.local, plan.batch_size, settings.trainer_callbacks, settings.privacy.per_sample
             )
+        require(
+            not (settings.privacy.per_client and choice.needs.trainer),
+            "privacy.epsilon needs a Classifier that carries nothing from client to client, "
+            f"but the model {choice.needs.trainer}.",
+        )
         backend.bad_clients = settings.faults.bad(plan.able_clients, settings.seed)
         if isinstance(backend, PrivateBackend):
             backend.expect(plan)

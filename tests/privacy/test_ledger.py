@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from prv_accountant import PoissonSubsampledGaussianMechanism, PRVAccountant
@@ -17,6 +20,12 @@ def oracle(noise, rate, steps, delta):
 def test_epsilon_equals_an_independent_accountants(noise, rate, steps):
     estimate = oracle(noise, rate, steps, 1e-5)[1]
     assert estimate <= epsilon_of(noise, rate, steps, 1e-5, budget=2) <= estimate + 0.012
+
+
+@pytest.mark.slow
+def test_the_accountant_leaves_logging_alone():
+    code = "import logging; from fedlightning.federation.ledger import epsilon_of; epsilon_of(9, 1, 1, 1e-5, 2)"
+    subprocess.run([sys.executable, "-c", f"{code}; assert not logging.getLogger().handlers"], check=True)
 
 
 def spent_ledger():

@@ -82,6 +82,14 @@ def test_a_repeated_round_is_paid_for_again(windows, tmp_path, caplog):
     assert [each["taken"] for each in before] == [2, 2] and ledgers(tmp_path) == [b | {"taken": 3} for b in before]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", ["sample", "client"])
+def test_two_ranks_keep_one_ledger(windows, tmp_path, unit):
+    flags = windows | {"devices": 2, "privacy.unit": unit, "upload.bits": 8, "model": "MLP", "participation": 0.5}
+    run = fedlightning.fit("feddynst_flad", flags, out=tmp_path, quiet=True)
+    assert 1.98 < run["privacy"]["epsilon"] <= 2 and sum(each["taken"] for each in ledgers(tmp_path)) == 3
+
+
 def answers(config, overrides):
     """All that the first client says but for its noisy counts and its updates."""
     settings, _ = load_config(config, QUICK | overrides)
