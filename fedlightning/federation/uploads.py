@@ -88,7 +88,7 @@ class Packed(NamedTuple):
 
 
 class CompressedUpdate(NamedTuple):
-    """`rest` is the update without its weights and its gradient."""
+    """`rest` is the update without its weights, its gradient, and the buffers that have not changed."""
 
     rest: Update
     change: Packed
@@ -113,7 +113,8 @@ def compress(
 
     change = packed(update.state.weights - start.weights, "unsent change")
     gradient = None if update.gradient is None else packed(update.gradient, "unsent gradient")
-    rest = update._replace(state=update.state._replace(weights=torch.zeros(0)), gradient=None)
+    buffers = {name: value for name, value in update.state.buffers.items() if not value.equal(start.buffers[name])}
+    rest = update._replace(state=ModelState(torch.zeros(0), buffers), gradient=None)
     return CompressedUpdate(rest, change, gradient), memory
 
 
@@ -122,7 +123,7 @@ def expanded(sent: Update | CompressedUpdate, start: ModelState) -> Update:
     if isinstance(sent, Update):
         return sent
     size = len(start.weights)
-    state = sent.rest.state._replace(weights=start.weights + sent.change.unpacked(size))
+    state = ModelState(start.weights + sent.change.unpacked(size), start.buffers | sent.rest.state.buffers)
     return sent.rest._replace(state=state, gradient=sent.gradient.unpacked(size).double() if sent.gradient else None)
 
 

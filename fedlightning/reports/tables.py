@@ -127,7 +127,9 @@ def confusion_tables(results: Results) -> list[Table]:
 
 
 def privacy_warnings(results: Results) -> list[str]:
-    most = "The most that a run spent. " if sum(len(row.all_runs) for row in results.rows) > 1 else ""
+    most = (
+        "Of the private runs, the one that spent most. " if sum(len(row.all_runs) for row in results.rows) > 1 else ""
+    )
     return [f"{most}{privacy_statement(privacy)} {UNSENT_SCORES}" for privacy in results.privacy]
 
 

@@ -34,6 +34,12 @@ def test_no_coordinator_loosens_a_sites_budget():
         site_settings(sent | {"privacy": sent["privacy"] | {"unit": "client"}}, "a", [], ())
 
 
+def test_a_private_preview_is_true_and_pays_nothing(federation, windows):
+    flags, kit = {"data.path": windows / SITES[0], "privacy.epsilon": 2}, federation.folder / "kits" / SITES[0]
+    text = joining.preview(flags, kit=kit, out=federation.folder / "site", config=FLAD)
+    assert "No losses and no scores" in text and "histogram" not in text and not (kit / "ledger.json").exists()
+
+
 def test_sites_keep_their_own_budgets_over_kills_and_runs(federation, windows):
     def die_in_second_round(owner, method, after):
         def patch():

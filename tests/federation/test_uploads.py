@@ -39,6 +39,14 @@ def test_nothing_is_lost_and_the_bytes_are_those_of_the_message(size, bits, keep
     assert sent.nbytes <= math.ceil(keep * size) * bits / 8 + (size / 8 if keep < 1 else 0) + 14
 
 
+def test_only_changed_buffers_are_sent():
+    start = ModelState(torch.zeros(2), {"graph": torch.ones(9), "mean": torch.zeros(1)})
+    update = Update(start._replace(buffers=start.buffers | {"mean": torch.ones(1)}), 1, {})
+    sent, _ = compress(update, start, {}, UploadSettings(keep=0.5))
+    assert list(sent.rest.state.buffers) == ["mean"]
+    torch.testing.assert_close(expanded(sent, start).state, update.state)
+
+
 def test_a_compressed_run_counts_its_bytes_and_resumes_to_the_same_weights(tmp_path):
     flags = {"data.path": str(write_window_folders(tmp_path / "data")), "strategy": "Scaffold", "participation": 1}
     flags |= {"local.epochs": 1, "devices": 1, "upload.bits": 4, "rounds": 3}
