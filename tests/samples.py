@@ -31,9 +31,9 @@ def make_dataset(labels, clients=None, groups=None, x=None, length=None):
 
 def fit_encoder(clients, settings=None):
     """As the server merges it from these clients' training samples."""
-    clients, settings = [client for client in clients if len(client)], settings or TableEncoding()
+    clients, settings = list(clients), settings or TableEncoding()
     kind, features = ENCODERS["windows" if clients[0].windows else "rows"], clients[0].features
-    summaries = [kind.summarise(client, features, settings) for client in clients]
+    summaries = [kind.summarise(client, features, settings) for client in clients if len(client)]
     return kind.merge(summaries, clients[0].x.shape[1:], features, settings)
 
 
