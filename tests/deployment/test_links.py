@@ -194,7 +194,7 @@ def test_wrong_kits_and_a_missing_engine_are_named(federation, strangers, site, 
         (coordinator_link(federation["A"], "run", tmp_path, exchange), "Give the coordinator's kit"),
         (site_link(federation["B"], tmp_path / "A", exchange), "belongs to another site"),
         (site_link(strangers["A"], tmp_path / "A", exchange), "another roster"),
-        (site_link(federation["A"], tmp_path, None), r"fedlightning\[network\]"),
+        (site_link(federation["A"], tmp_path, None), "the extra `network`"),
     ]:
         with pytest.raises(UserError, match=words), link:
             pass
