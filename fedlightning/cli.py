@@ -4,14 +4,13 @@ import argparse
 import gc
 import json
 import logging
-import signal
 import sys
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedlightning import display
+from fedlightning import display, report_command
 from fedlightning.deployment import commands as deployment
+from fedlightning.detection import commands as detection
 from fedlightning.errors import RunFailed, UserError, require
 from fedlightning.simulation.launchers import leads
 
@@ -121,35 +120,6 @@ def _export(arguments: argparse.Namespace, flags: list[str]) -> str:
     return str(export(arguments.run, arguments.out, **options))
 
 
-def _calibrate(arguments: argparse.Namespace, flags: list[str]) -> str:
-    from fedlightning.detection.calibration import calibrate
-
-    options = {"alerts_per_day": arguments.budget, "rotated": arguments.rotated, "all_normal": arguments.all_normal}
-    found = calibrate(arguments.detector, arguments.inputs, **options)
-    text = (
-        "The threshold is {threshold:.10g}. In these {hours:,.2f} hours it gives {alerts:,} alert(s), "
-        "against {alerts_uncalibrated:,} uncalibrated."
-    )
-    if found["validation_recall"] is not None:
-        text += " It flags {validation_recall:.0%} of the validation attacks."
-    return json.dumps(found, indent=2) if arguments.json else text.format(**found)
-
-
-def _detect(arguments: argparse.Namespace, flags: list[str]) -> str:
-    stop, signals = threading.Event(), (signal.SIGINT, signal.SIGTERM)
-    before = [signal.signal(number, lambda *_: stop.set()) for number in signals]
-    try:
-        from fedlightning.detection.alerts import detect
-
-        options = {"scores": arguments.scores, "rotated": arguments.rotated, "stop": stop}
-        for alert in detect(arguments.detector, arguments.inputs, **options):
-            print(json.dumps(alert), flush=True)
-    finally:
-        for number, handler in zip(signals, before, strict=True):
-            signal.signal(number, handler)
-    return ""
-
-
 def _sweep(arguments: argparse.Namespace, flags: list[str]) -> str:
     from fedlightning.reports.formats import as_text
     from fedlightning.reports.tables import global_table
@@ -161,12 +131,6 @@ def _sweep(arguments: argparse.Namespace, flags: list[str]) -> str:
         log.error("%s failed: %s", name, reason)
         arguments.status = 1
     return as_text(global_table(results))
-
-
-def _report(arguments: argparse.Namespace, flags: list[str]) -> str:
-    from fedlightning.reports import report
-
-    return str(report(arguments.folder, arguments.target))
 
 
 def _configs(arguments: argparse.Namespace, flags: list[str]) -> str:
@@ -208,14 +172,16 @@ def _parser() -> argparse.ArgumentParser:
     prepare = add(_prepare, "prepare", "build the cache, and show each client's samples", add_help=False)
     test = add(_test, "test", "score a run's best model, on its own test data or on other data")
     sweep = add(_sweep, "sweep", "run a study: methods, settings and seeds side by side, with a report")
-    report = add(_report, "report", "write the page, tables and plots of a run or a study")
+    report = add(report_command.run_report, "report", "write the page, tables and plots of a run or a study")
     inspect = add(_inspect, "inspect", "show what packet captures hold")
     export = add(_export, "export", "write a run's model as a detector")
-    calibrate = add(_calibrate, "calibrate", "set a detector's threshold from a site's benign captures")
-    detect = add(_detect, "detect", "print alerts, as JSON lines, for captures, a pipe or tables")
+    calibrate = add(detection.run_calibrate, "calibrate", "set a detector's threshold from a site's benign captures")
+    detect = add(detection.run_detect, "detect", "print alerts, as JSON lines, for captures, a pipe or tables")
     kits = add(deployment.run_kits, "kits", "issue the identities of a coordinator and its sites")
     serve = add(deployment.run_serve, "serve", "coordinate a federation of real sites", add_help=False)
     join = add(deployment.run_join, "join", "train with other sites, on data that stay here")
+    report_command.add_arguments(report)
+    detection.add_arguments(calibrate, detect)
     deployment.add_arguments(kits, serve, join)
 
     configs = add(_configs, "configs", "list the shipped configs and studies, which --config finds by name")
@@ -237,24 +203,11 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--out", required=True, metavar="DIR", help="the detector's folder, new or empty")
     export.add_argument("--benign", metavar="CLASS", help="the class that is no attack, if not benign, normal or 0")
     export.add_argument("--client", metavar="NAME", help="take this client's own model, from a personalised run")
-    for command in (calibrate, detect):
-        command.add_argument("detector", metavar="DIR", help="what export wrote")
-    calibrate.add_argument("inputs", nargs="+", metavar="CAPTURE", help="benign captures, or folders of rotated ones")
-    calibrate.add_argument(
-        "--alerts-per-day", dest="budget", type=float, default=1.0, metavar="N", help="the budget of false alerts (1)"
-    )
-    calibrate.add_argument(
-        "--all-normal", action="store_true", help="all in the captures is normal: meet the budget, whatever that misses"
-    )
-    detect.add_argument("inputs", nargs="+", metavar="INPUT", help="captures, folders of rotated ones, - or tables")
-    detect.add_argument("--scores", metavar="OUT.csv", help="write a row for each window or table row")
     sweep.add_argument("--config", required=True, metavar="FILE", help="the study; any setting of fit is a flag too")
     sweep.add_argument("--out", metavar="DIR", help="the study folder, in place of logs/STUDY/BASE")
     sweep.add_argument("--base", metavar="FILE", help="the config that the methods change, in place of the study's")
     sweep.add_argument("--seeds", type=int, metavar="N", help="how many seeds to run, in place of the study's number")
     sweep.epilog = "--devices N does N runs at a time. Repeating the command does only the runs that are missing."
-    report.add_argument("folder", metavar="DIR", help="a run folder or a study folder")
-    report.add_argument("--target", type=float, metavar="ACCURACY", help="count the rounds to this validation accuracy")
     for command in (fit, prepare, test, sweep, serve, join):
         command.add_argument("--data.path", dest="data_path", metavar="PATH", help="where the data lie")
     for command in (fit, prepare, test, sweep, export, serve, join):
@@ -262,13 +215,12 @@ def _parser() -> argparse.ArgumentParser:
             "--allow-import", action="append", default=[], metavar="PACKAGE", help="let the config name its classes"
         )
     inspect.add_argument("captures", nargs="+", metavar="CAPTURE", help="pcap or pcapng files, or folders of them")
-    for command in (inspect, calibrate, detect):
-        command.add_argument("--rotated", action="store_true", help="read the files as one capture, in order of time")
+    detection.add_rotated(inspect)
     inspect.add_argument(
         "--modbus_ports", type=_ports, default=[502], metavar="PORT,...", help="the TCP ports of Modbus, if not 502"
     )
     inspect.add_argument("--packets", type=Path, metavar="OUT.csv", help="write a row for each used packet")
-    for command in (test, inspect, calibrate):
+    for command in (test, inspect):
         command.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
