@@ -123,5 +123,9 @@ class Backend(ABC):
         tallies = {self.names[client]: tally for client, tally in self.ask(requests)}
         return Evaluation.of(Tally.total(list(tallies.values())), tallies, self.classes)
 
+    def tally(self, request: Evaluate, round_number: int) -> Tally:
+        """The sum of all clients' counts, in fixed bins, for a model that this round has just aggregated."""
+        return Tally.total(list(self._ask_all(request)))
+
     def _ask_all(self, request: Request) -> Iterator[Any]:
         return (answer for _, answer in self.ask(dict.fromkeys(range(len(self.names)), request)))

@@ -151,6 +151,13 @@ def with_zero_logit(logits: Tensor) -> Tensor:
     return nn.functional.pad(logits, (1, 0))
 
 
+def cross_entropies(logits: Tensor, y: Tensor) -> Tensor:
+    """Of each sample, from the logits [batch, classes − 1] that `with_zero_logit` would complete."""
+    if logits.shape[1] == 1:
+        return nn.functional.binary_cross_entropy_with_logits(logits[:, 0], y.to(logits.dtype), reduction="none")
+    return nn.functional.cross_entropy(with_zero_logit(logits), y, reduction="none")
+
+
 def drop_out(x: Tensor, noise: Tensor | None, rate: float) -> Tensor:
     """Dropout by the given uniform noise; none without it."""
     return x if noise is None else x * (noise >= rate) / (1 - rate)

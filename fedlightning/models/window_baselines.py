@@ -16,7 +16,7 @@ class LucidCNN(Classifier):
 
     Args:
         shape: Packets and features of a window.
-        classes: `benign` and `attack`.
+        classes: `benign`, then `attack` or the attack types.
         filters: 64 in LUCID, 256 in FLAD.
         kernel: The packets that a filter spans.
     """
@@ -27,7 +27,7 @@ class LucidCNN(Classifier):
         self.require_windows(kernel)
         self.require_sizes("filters")
         self.kernel = kernel
-        self.convolution, self.output = nn.Linear(kernel * shape[1], filters), nn.Linear(filters, 1)
+        self.convolution, self.output = nn.Linear(kernel * shape[1], filters), nn.Linear(filters, len(classes) - 1)
 
     def forward(self, windows: Tensor) -> Tensor:
         strongest, _ = _Strongest.apply(packet_spans(windows, self.kernel), self.convolution.weight)
@@ -87,7 +87,7 @@ class FedDDoS(Classifier):
 
     Args:
         shape: Packets and features of a window.
-        classes: `benign` and `attack`.
+        classes: `benign`, then `attack` or the attack types.
         keep: The share of the features that stays: those most correlated with the label, over all training packets.
         channels: The convolutions' channels.
         hidden: The width of the perceptron's two hidden layers.
@@ -106,7 +106,7 @@ class FedDDoS(Classifier):
         kept = math.ceil(keep * shape[1])
         self.register_buffer("selected", torch.arange(kept))
         self.convolutions = nn.ModuleList(nn.Linear(3 * width, channels) for width in (kept, channels, channels))
-        self.layers = perceptron(channels, hidden, 1)
+        self.layers = perceptron(channels, hidden, len(classes) - 1)
 
     def forward(self, windows: Tensor) -> Tensor:
         def convolve(index: int, z: Tensor) -> Tensor:
@@ -117,10 +117,10 @@ class FedDDoS(Classifier):
         return with_zero_logit(self.layers(z.amax(1)))
 
     def summarise(self, x: Tensor, y: Tensor) -> Tensor:
-        """For each feature, the sums of 1, x, y, x² and xy over the real packets; y² is y."""
+        """For each feature, the sums of 1, x, y, x² and xy over the real packets. y is 1 for any attack, so y² is y."""
         real = x.any(2)
         values = x[real].double()
-        labels = y[:, None].expand_as(real)[real].double()[:, None].expand_as(values)
+        labels = (y > 0)[:, None].expand_as(real)[real].double()[:, None].expand_as(values)
         return torch.stack([torch.ones_like(values), values, labels, values.square(), values * labels]).sum(1)
 
     def absorb(self, counts: Tensor) -> None:
