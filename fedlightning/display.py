@@ -57,7 +57,15 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 def best_validation(metrics: dict[str, Any]) -> dict[str, float]:
     """The best round's validation scores, without those that are undefined."""
     best = (entry for entry in metrics.get("history", ()) if entry["round"] == metrics["best_round"])
-    return next((entry["validation"] for entry in best), {})
+    return next((entry["validation"] for entry in best), metrics.get("validation", {}))
+
+
+def few_benign(point: dict[str, Any]) -> str:
+    """Why an entry of `recall_at_false_positives` has no threshold."""
+    return (
+        f"A threshold for {point['target'] * 100:g}% false positives takes {round(1 / point['target']):,} benign "
+        f"validation samples, and there are {point['validation_benign']:,}."
+    )
 
 
 def privacy_statement(privacy: dict[str, Any]) -> str:
