@@ -5,10 +5,14 @@ from dataclasses import dataclass, field
 from time import time
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import xxhash
 
 from fedlightning.callbacks import Callback, Checkpoints, DeviceLog, ProgressLines, Tags, TensorBoard, ToLogger
 from fedlightning.config.settings import Config
+from fedlightning.datamodules.clients import Clients
+from fedlightning.dataset import Split
 from fedlightning.federation.agreement import Agreement
 from fedlightning.federation.client import Client
 from fedlightning.federation.progress import Progress
@@ -28,6 +32,20 @@ def checkpoint_metadata(agreement: Agreement, simulated: bool, data_digest: str 
         "classes": list(agreement.setup.classes),
         "encoder": agreement.setup.encoder,
         "data": data_digest,
+    }
+
+
+def dataset_summary(clients: Clients) -> dict[str, Any]:
+    """A run's `dataset`: its sizes, and the digests by which a report knows that two runs share data and test set."""
+    split = clients.dataset.split
+    tested = np.sort(clients.hashes[split == clients.test_split])
+    return {
+        "kind": "windows" if clients.dataset.windows else "rows",
+        "clients": len(clients.dataset.client.names),
+        "train": int((split == Split.TRAIN).sum()),
+        "validation": int((split == Split.VALIDATION).sum()),
+        "digest": clients.digest,
+        "test_digest": xxhash.xxh3_64_hexdigest(tested.tobytes()),
     }
 
 
