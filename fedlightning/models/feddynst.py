@@ -8,7 +8,15 @@ from torch import Tensor, nn
 
 from fedlightning.errors import require
 from fedlightning.models import graphs
-from fedlightning.models.classifier import Batch, Classifier, drop_out, masked_mean, packet_spans, with_zero_logit
+from fedlightning.models.classifier import (
+    Batch,
+    Classifier,
+    cross_entropies,
+    drop_out,
+    masked_mean,
+    packet_spans,
+    with_zero_logit,
+)
 
 
 class GraphLayer(nn.Module):
@@ -73,18 +81,23 @@ class LearnedGraphLayer(GraphLayer):
 
 
 class TemporalHead(nn.Module):
-    """Equations 18 and 19: convolution over packets, maximum over time, two linear layers. Gives one logit."""
+    """Equations 18 and 19: convolution over packets, maximum over time, two linear layers.
 
-    def __init__(self, features: int, channels: int, kernel: int, hidden: int, dropout: float) -> None:
+    Gives a logit for each class but the first.
+    """
+
+    def __init__(
+        self, features: int, channels: int, kernel: int, hidden: int, dropout: float, outputs: int = 1
+    ) -> None:
         super().__init__()
         self.kernel, self.dropout = kernel, dropout
         self.convolution = nn.Linear(kernel * features, channels)
         self.hidden = nn.Linear(channels, hidden)
-        self.output = nn.Linear(hidden, 1)
+        self.output = nn.Linear(hidden, outputs)
 
     def forward(self, z: Tensor, noise: Tensor | None) -> Tensor:
         pooled = self.convolution(packet_spans(z, self.kernel)).amax(1).relu()
-        return self.output(drop_out(self.hidden(pooled).relu(), noise, self.dropout))[:, 0]
+        return self.output(drop_out(self.hidden(pooled).relu(), noise, self.dropout))
 
 
 class FedDynST(Classifier):
@@ -92,7 +105,7 @@ class FedDynST(Classifier):
 
     Args:
         shape: Packets and features of a window.
-        classes: `benign` and `attack`.
+        classes: `benign`, then `attack` or the attack types.
         eta: The dynamic branch's share of the graph output, η in equation 14.
         mu: The weight of the mutual-information loss, μ in equation 21.
         alpha: APPNP's share of the input in each layer, α in equations 11 and 13.
@@ -137,7 +150,7 @@ class FedDynST(Classifier):
         require(0 <= dropout < 1, f"model.dropout is {dropout}; it must be at least 0 and below 1.")
         require(propagation in ("appnp", "gcn", "gat"), f"model.propagation is {propagation}; give appnp, gcn or gat.")
         self.noise_width = hidden
-        self.head = TemporalHead(shape[1], channels, kernel, hidden, dropout)
+        self.head = TemporalHead(shape[1], channels, kernel, hidden, dropout, len(classes) - 1)
         self.graph_layer: GraphLayer | None = None
         if graphs and propagation == "appnp":
             self.graph_layer = GraphLayer(shape, embedding, layers, alpha, straight_through)
@@ -149,15 +162,14 @@ class FedDynST(Classifier):
 
     def forward(self, windows: Tensor) -> Tensor:
         z = windows if self.graph_layer is None else self._mix(*self.graph_layer(windows))
-        return with_zero_logit(self.head(z, None)[:, None])
+        return with_zero_logit(self.head(z, None))
 
     def loss(self, batch: Batch) -> tuple[Tensor, ...]:
         z, information = batch.x, batch.x.new_zeros(())
         if self.graph_layer is not None:
             static, dynamic = self.graph_layer(batch.x)
             z, information = self._mix(static, dynamic), self.graph_layer.information_loss(static, dynamic, batch.mask)
-        logits = self.head(z, batch.noise)
-        errors = nn.functional.binary_cross_entropy_with_logits(logits, batch.y.to(logits.dtype), reduction="none")
+        errors = cross_entropies(self.head(z, batch.noise), batch.y)
         weighted, cross_entropy = self.mean_errors(errors, batch)  # equation 20
         return weighted + self.mu * information, cross_entropy, information  # equation 21
 

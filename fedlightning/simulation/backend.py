@@ -75,6 +75,9 @@ class SimulatedBackend(Backend):
         logits, y = self.predict(request.split, request.model, self.own_models(request, models))
         return self.scores(logits, y, request.split, len(self.names) <= CLIENTS_IN_DETAIL)
 
+    def tally(self, request: Evaluate, round_number: int) -> Tally:
+        return Tally.of(*self.predict(request.split, request.model, {}), exact=False)
+
     def scores(self, logits: Tensor, y: Tensor, split: Split, each_auc: bool) -> Evaluation:
         sizes = self.host.data.sizes[split]
         each = map(Tally.of, logits.split(sizes), y.split(sizes)) if each_auc else Tally.of_each(logits, y, sizes)

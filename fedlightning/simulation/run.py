@@ -25,7 +25,7 @@ from fedlightning.models.lightning_module import unwrapped
 from fedlightning.runs.checkpoint import pack_progress, unpack_progress
 from fedlightning.runs.folder import RunFolder
 from fedlightning.runs.migrations import upgraded_checkpoint
-from fedlightning.runs.recorder import Recorder, checkpoint_metadata
+from fedlightning.runs.recorder import Recorder, checkpoint_metadata, dataset_summary
 from fedlightning.simulation.audit import audit
 from fedlightning.simulation.backend import CLIENTS_IN_DETAIL, SimulatedBackend
 from fedlightning.simulation.launchers import leads, outside_launch
@@ -211,6 +211,7 @@ def run_summary(settings: Config, clients: Clients) -> dict[str, Any]:
         "name": settings.name,
         "simulated": clients.dataset.simulated,
         "simulated_added": clients.added,
+        "dataset": dataset_summary(clients),
     }
     if settings.upload.compresses:
         about["upload"] = asdict(settings.upload)
