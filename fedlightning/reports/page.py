@@ -47,7 +47,12 @@ def report(folder: str | Path, target: float | None = None) -> Path:
     environment.filters |= {"base64": lambda content: b64encode(content).decode(), "printable": printable}
     page = environment.get_template("page.html").render(
         results=results,
-        warnings=[*tables.privacy_warnings(results), *identical, *tables.audit_warnings(results)],
+        warnings=[
+            *([results.search.sentence] if results.search else []),
+            *tables.privacy_warnings(results),
+            *identical,
+            *tables.audit_warnings(results),
+        ],
         scores=scores,
         figures=figures,
         audit=audit,

@@ -56,6 +56,8 @@ def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
         return change(value) if "/" in value or "\\" in value else value
     if isinstance(value, dict):
         return {_map_texts(key, change): _map_texts(inner, change) for key, inner in value.items()}
+    if hasattr(value, "_make"):
+        return value._make(_map_texts(inner, change) for inner in value)
     if isinstance(value, list | tuple):
         return type(value)(inner if type(inner) is float else _map_texts(inner, change) for inner in value)
     if is_dataclass(value) and not isinstance(value, type):

@@ -14,6 +14,7 @@ import yaml
 from scipy.special import stdtrit
 
 from fedlightning.errors import require
+from fedlightning.reports.search import Search
 from fedlightning.runs.folder import RunFolder
 from fedlightning.runs.formats import STUDY_FORMAT, read_stored
 
@@ -106,6 +107,7 @@ class Results:
     target: float = 0.9
     missing: dict[str, str] = field(default_factory=dict)
     quotes: list[tuple[Quote, bool]] = field(default_factory=list)
+    search: Search | None = None
 
     @property
     def partly_simulated(self) -> bool:
@@ -219,6 +221,12 @@ def _read_study(folder: StudyFolder) -> Results:
         label = setting if one_method and setting else ", ".join(filter(None, (setting, row["method"])))
         arms = tuple(part["folder"] for part in row["parts"])
         rows.append(Row(label, row["method"], runs, row["factor"], row["value"], row["base"], arms))
+    search = Search.of(study, [row.runs for row in rows]) if "search" in study else None
+    if search:  # the other trials' test scores go no further
+        rows = [
+            Row(label, method, {}) if place is None else Row(label, method, rows[place].runs, arms=rows[place].arms)
+            for method, label, place in search.winners
+        ]
 
     quotes = [Quote(**quote) for quote in study["quoted"]]
     shown = [quote for quote in quotes if quote.config == study["base"]] or quotes
@@ -226,7 +234,7 @@ def _read_study(folder: StudyFolder) -> Results:
         q.config == study["base"] and not study["simulated"] and q.samples in (None, study["samples"]) for q in shown
     ]
     settings = folder.base.read_text("utf-8")
-    results = Results(study["title"], study["simulated"], settings, rows, study["target"], missing)
+    results = Results(study["title"], study["simulated"], settings, rows, study["target"], missing, search=search)
     rows = [row for group in results.factors.values() for row in [*group, *_means_over_unseen(group)]]
     return replace(results, rows=rows, quotes=list(zip(shown, same, strict=True)))
 

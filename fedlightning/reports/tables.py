@@ -22,6 +22,7 @@ def score_tables(results: Results) -> list[Table]:
         results, "joining", "Did joining beat training alone?", NOTE, joining_rows(results, _COLUMNS_SHOWN)
     )
     measured = [
+        search_table(results),
         global_table(results),
         _beside_alone(results),
         _privacy(results),
@@ -33,6 +34,12 @@ def score_tables(results: Results) -> list[Table]:
     measured += [_classes(results), _rounds(results)]
     tables = [shown for table in measured for shown in _with_quotes(table, results)]
     return [table for table in tables if len(table.columns) > 1]
+
+
+def search_table(results: Results) -> Table:
+    if not results.search:
+        return _table(results, "search", "", "", [])
+    return _table(results, "search", results.search.title, results.search.note, results.search.rows())
 
 
 def global_table(results: Results) -> Table:
