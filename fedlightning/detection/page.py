@@ -26,6 +26,8 @@ _LOG_FROM = 30  # a peak of so many times the usual rate would flatten the usual
 _LABEL_SPACING = 9  # percent of a chart's width
 _DAY = 86_400
 _TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200)  # seconds
+# For steps below so many seconds, a label is this part of an ISO time.
+_TIME_PARTS = ((60, slice(11, 19)), (_DAY, slice(11, 16)), (90 * _DAY, slice(5, 10)), (math.inf, slice(0, 7)))
 _START = b"<!DOCTYPE html>\n<!-- fedlightning detect --report -->"
 
 
@@ -199,10 +201,7 @@ def _round_times(track: Track) -> list[tuple[str, float]]:
     """Up to four, which is what a telephone has room for."""
     first, last = _span_seconds(track)
     step = next((step for step in _TIME_STEPS if 4 * step >= last - first), _DAY * math.ceil((last - first) / 4 / _DAY))
-    if step < _DAY:
-        shown = slice(11, 19 if step < 60 else 16)  # of an ISO time
-    else:
-        shown = slice(0, 10) if step > 90 * _DAY else slice(5, 10)
+    shown = next(part for below, part in _TIME_PARTS if step < below)
     places = {
         time: round(100 * (time - first) / (last - first), 2) for time in range(first + -first % step, last, step)
     }
