@@ -91,16 +91,19 @@ def scores_table(metrics: dict[str, Any]) -> str:
         rows = [(f"{title}, macro", test), ("  weighted by support", test | test["weighted"])]
     if "test_without_copies" in metrics:
         rows.append(("  with no copy in training", metrics["test_without_copies"]))
+    if len(test.get("classes", ())) > 2 and "attack_against_benign" in metrics and "flagged" not in metrics:
+        rows.append(("  attack against benign", metrics["attack_against_benign"]))
     rows += clients[:_CLIENTS_SHOWN]
     columns = SCORES if "false_positive_rate" in test else _COLUMNS
-    body = [[name, scores["samples"], *(number(scores.get(key)) for key in columns)] for name, scores in rows]
     data = "simulated data" if metrics["simulated"] else "test data"
     model = f"model of round {metrics['best_round']}" if metrics["best_round"] else "reference model"
-    parts = [f"The {model} on {data}:\n" + table([["", "samples", *columns.values()], *body])]
+    parts = [f"The {model} on {data}:\n" + _scores(rows, columns)]
     if len(clients) > _CLIENTS_SHOWN:
         parts[0] += f"\nand {len(clients) - _CLIENTS_SHOWN:,} more clients"
     if test.get("false_positive_rate") is not None and sum(c["support"] > 0 for c in test["classes"].values()) == 1:
         parts.append(_without_attacks(best_validation(metrics), per_class="weighted" in test))
+    if "recall_at_false_positives" in metrics and "flagged" not in metrics:
+        parts.append(_at_false_positives(metrics["recall_at_false_positives"]))
     if "clients_global" in metrics:
         shared = metrics["clients_global"]
         body = [[name, number(scores["accuracy"]), number(shared[name]["accuracy"])] for name, scores in clients]
@@ -108,8 +111,7 @@ def scores_table(metrics: dict[str, Any]) -> str:
         parts.append(title + table([["", "own model", "global model"], *body[:_CLIENTS_SHOWN]]))
     if alone := metrics.get("training_alone"):
         pairs = [("federated", clients[0][1]), ("trained alone", alone)]
-        body = [[name, scores["samples"], *(number(scores.get(key)) for key in columns)] for name, scores in pairs]
-        parts.append("On this site's own test samples:\n" + table([["", "samples", *columns.values()], *body]))
+        parts.append("On this site's own test samples:\n" + _scores(pairs, columns))
     if "privacy" in metrics:
         parts.append(f"{privacy_statement(metrics['privacy'])}\n{UNSENT_SCORES}")
     if metrics.get("bad_clients"):
@@ -122,6 +124,23 @@ def scores_table(metrics: dict[str, Any]) -> str:
         ]
         parts.append(table([["class", "support", *(_COLUMNS[key] for key in keys)], *body]))
     return "\n\n".join(parts)
+
+
+def _scores(rows: Sequence[tuple[str, dict[str, Any]]], columns: dict[str, str]) -> str:
+    body = [[name, scores["samples"], *(number(scores.get(key)) for key in columns)] for name, scores in rows]
+    return table([["", "samples", *columns.values()], *body])
+
+
+def _at_false_positives(points: Sequence[dict[str, Any]]) -> str:
+    rows = [
+        [f"{point['target'] * 100:g}%", number(point["recall"]), number(point["false_positive_rate"])]
+        for point in points
+        if point["threshold"] is not None
+    ]
+    lines = ["Recall of attacks, at a threshold that is set on the run's validation samples:"]
+    if rows:
+        lines.append(table([["false positives allowed", "recall", "false positives reached"], *rows]))
+    return "\n".join(lines + [few_benign(point) for point in points if point["threshold"] is None])
 
 
 def _without_attacks(validation: dict[str, float], per_class: bool) -> str:

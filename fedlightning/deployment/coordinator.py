@@ -14,7 +14,7 @@ from fedlightning.api import FREE_ON_RESUME, Fitted, fitted_run, last_checkpoint
 from fedlightning.config.files import Overrides, as_flags, changed_settings, dump_config, flatten, read_yaml
 from fedlightning.config.reading import load_config
 from fedlightning.config.settings import Config
-from fedlightning.dataset import Split
+from fedlightning.dataset import Split, benign_class
 from fedlightning.deployment.backend import SitesBackend, Stopped
 from fedlightning.deployment.identity import Kit
 from fedlightning.deployment.links import coordinator_link
@@ -27,6 +27,7 @@ from fedlightning.federation.messages import Evaluate
 from fedlightning.federation.progress import Progress
 from fedlightning.federation.rounds import run_rounds
 from fedlightning.federation.server import Server
+from fedlightning.models.attacks import AttackOdds
 from fedlightning.models.metrics import Scores
 from fedlightning.runs.checkpoint import unpack_progress
 from fedlightning.runs.folder import RunFolder, claim_folder, write_whole
@@ -214,6 +215,9 @@ def _test(settings: Config, backend: SitesBackend, server: Server, agreement: Ag
     tests = [Evaluate(split, state.best) for split in (agreement.test_split, Split.TEST, Split.VALIDATION)]
     (tally, test), (_, each), (validation, _) = backend.finish(state.round, tests, finishes)
     scores: Scores = {"test": test.pooled, "clients": each.clients, "curves": tally.curves(classes)}
+    if (benign := benign_class(classes)) is not None:
+        tested, validated = (AttackOdds.of_bins(each, classes.index(benign)) for each in (tally, validation))
+        scores["recall_at_false_positives"] = [tested.reached(point) for point in validated.thresholds()]
     if agreement.description.kind == "windows":
         scores["validation_attack_scores"] = validation.percentiles(1)
     if privacy := backend.privacy():

@@ -1,6 +1,7 @@
 """Scores of a model's predictions, from counts that clients can add up. An undefined score is None."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from fedlightning.dataset import WINDOW_CLASSES, benign_class
 
 Scores = dict[str, Any]
 BINS = 1024
-_BIN_EDGES = np.sinh(np.linspace(-8, 8, BINS + 1))  # of log-odds: 0.016 apart near 0, and reaching ±1,490
+BIN_EDGES = np.sinh(np.linspace(-8, 8, BINS + 1))  # of log-odds: 0.016 apart near 0, and reaching ±1,490
 _PER_CLASS = ("precision", "recall", "f1", "auc")
 _NO_SAMPLES: Scores = {"samples": 0} | dict.fromkeys(("accuracy", *_PER_CLASS, "balanced_accuracy", "loss"))
 _FALSE_POSITIVE_RATES = np.geomspace(0.001, 1, 46).round(5)
@@ -40,14 +41,20 @@ class Tally(NamedTuple):
         return cls.of_each(logits, y, [len(y)])[0]._replace(histograms=_histograms(logits, y, exact))
 
     @classmethod
-    def of_each(cls, logits: Tensor, y: Tensor, sizes: Sequence[int]) -> list["Tally"]:
-        """Of consecutive parts of these sizes, counted all at once and without histograms."""
+    def of_each(cls, logits: Tensor, y: Tensor, sizes: Sequence[int], with_auc: bool = False) -> list["Tally"]:
+        """Of consecutive parts of these sizes, counted all at once. `with_auc` gives each exact histograms."""
         logits, classes = logits.nan_to_num().double(), logits.shape[1]
         part = torch.repeat_interleave(torch.tensor(sizes))
         cells = (part * classes + y) * classes + logits.argmax(1)
         confusions = cells.bincount(minlength=len(sizes) * classes**2).view(-1, classes, classes).numpy()
         loss_sums = part.bincount(nn.functional.cross_entropy(logits, y, reduction="none"), len(sizes))
-        return list(map(cls, confusions, loss_sums.tolist()))
+        if not with_auc:
+            return list(map(cls, confusions, loss_sums.tolist()))
+        by_class = [
+            _histogram_of_each(odds, y.numpy() == index, part.numpy(), len(sizes))
+            for index, odds in enumerate(log_odds(logits).T.numpy())
+        ]
+        return list(map(cls, confusions, loss_sums.tolist(), zip(*by_class, strict=True)))
 
     @classmethod
     def total(cls, tallies: Sequence["Tally"]) -> "Tally":
@@ -91,7 +98,7 @@ class Tally(NamedTuple):
         """The percentiles 0 to 100 of a class's probability among its own samples, from fixed bins."""
         reached = self.histograms[index][1].cumsum()
         bins = np.searchsorted(reached, np.linspace(1, reached[-1], 101))
-        return torch.tensor(_BIN_EDGES[bins]).sigmoid().tolist() if reached[-1] else []
+        return torch.tensor(BIN_EDGES[bins]).sigmoid().tolist() if reached[-1] else []
 
     def curves(self, classes: Sequence[str]) -> dict[str, list[list[float]]]:
         """The ROC and the precision-recall curve as [x, y], on fixed x so that runs can be averaged.
@@ -129,7 +136,7 @@ class Scorer(Metric):
         return Tally.of(dim_zero_cat(self.logits).cpu(), dim_zero_cat(self.targets).cpu()).scores(self.classes)
 
 
-def _log_odds(logits: Tensor) -> Tensor:
+def log_odds(logits: Tensor) -> Tensor:
     """Of each class against the rest. Probabilities would round to 1, and so lose the order of confident samples."""
     logits = logits.nan_to_num().double()
     logs, top = logits.log_softmax(1), logits.argmax(1, keepdim=True)
@@ -139,11 +146,20 @@ def _log_odds(logits: Tensor) -> Tensor:
 
 def _histograms(logits: Tensor, y: Tensor, exact: bool) -> list[np.ndarray]:
     found = []
-    for index, odds in enumerate(_log_odds(logits).T.numpy()):
-        places = np.unique(odds, return_inverse=True)[1] if exact else np.searchsorted(_BIN_EDGES[1:-1], odds)
+    for index, odds in enumerate(log_odds(logits).T.numpy()):
+        places = np.unique(odds, return_inverse=True)[1] if exact else np.searchsorted(BIN_EDGES[1:-1], odds)
         bins = places.max(initial=0) + 1 if exact else BINS
         found.append(np.bincount((y.numpy() == index) * bins + places, minlength=2 * bins).reshape(2, bins))
     return found
+
+
+def _histogram_of_each(odds: np.ndarray, is_member: np.ndarray, part: np.ndarray, parts: int) -> list[np.ndarray]:
+    """One class's exact histogram in each part, from one sort."""
+    distinct, ranks = np.unique(odds, return_inverse=True)
+    bins, places = np.unique(part * len(distinct) + ranks, return_inverse=True)
+    counts = np.bincount(is_member * len(bins) + places, minlength=2 * len(bins)).reshape(2, -1)
+    starts = np.searchsorted(bins, np.arange(parts + 1) * len(distinct)).tolist()
+    return [counts[:, start:end] for start, end in pairwise(starts)]
 
 
 def _auc(histogram: np.ndarray) -> float | None:

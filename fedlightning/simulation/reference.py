@@ -16,6 +16,7 @@ from fedlightning.federation.agreement import agree, require_two_classes
 from fedlightning.federation.client import Client
 from fedlightning.federation.host import Host, predictions
 from fedlightning.models import Classifier
+from fedlightning.models.metrics import Tally
 from fedlightning.models.references import Reference
 from fedlightning.runs.formats import RUN_FORMAT
 from fedlightning.simulation.backend import SimulatedBackend
@@ -45,6 +46,8 @@ def score_reference(settings: Config, clients: Clients, started: float) -> dict[
             return predictions(model, *host.data.get(everyone, split), len(classes))
 
         scores = final_scores(predict, clients, classes, {})
+        validation = Tally.of(*predict(Split.VALIDATION, {})).scores(classes)  # in place of a history's
+        scores["validation"] = {name: value for name, value in validation.items() if isinstance(value, float)}
     ended = perf_counter()
     seconds = {"prepare": prepared - started, "compile": 0.0, "train": trained - prepared, "evaluate": ended - trained}
     seconds |= {"logging": 0.0, "total": ended - started}
