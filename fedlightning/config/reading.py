@@ -40,6 +40,7 @@ _GROUPS: dict[str, Any] = {each.name: each.type for each in fields(Config) if is
 _LOWER_CASE = {
     each.name for group in (Config, *_GROUPS.values()) for each in fields(group) if "Literal" in str(each.type)
 }
+_LATER_DATA_SETTINGS = {"attack_types": False, "time_column": None}  # a source that lacks one does not compare it
 
 
 def load_config(
@@ -100,7 +101,8 @@ def resolve_config(
 
 def with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
     """A run's stored settings, with those that its version did not have yet."""
-    return upgraded_config(stored) | {name: asdict(group()) | stored.get(name, {}) for name, group in _GROUPS.items()}
+    filled = upgraded_config(stored) | {name: asdict(group()) | stored.get(name, {}) for name, group in _GROUPS.items()}
+    return filled | {"data": filled["data"] | {"init_args": _LATER_DATA_SETTINGS | filled["data"].get("init_args", {})}}
 
 
 def print_settings(*flags: str) -> None:
