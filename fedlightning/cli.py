@@ -12,6 +12,7 @@ from fedlightning import display, report_command
 from fedlightning.deployment import commands as deployment
 from fedlightning.detection import commands as detection
 from fedlightning.errors import RunFailed, UserError, require
+from fedlightning.installs import missing_modules_explained
 from fedlightning.simulation.launchers import leads
 
 log = logging.getLogger("fedlightning")
@@ -45,16 +46,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        arguments, flags = _parser().parse_known_args(argv)
-        name = arguments.name
-        require(not flags or "data_path" in arguments, f"{name} does not know {' '.join(flags)}. See {name} --help.")
-        if getattr(arguments, "data_path", None) is not None:
-            flags.append(f"--data.path={arguments.data_path}")
-        encoding = sys.stdout.encoding or "utf-8"
-        if result := arguments.command(arguments, flags):
-            print(result.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        with missing_modules_explained():
+            return _run(argv)
+    except BrokenPipeError:  # while the help is printed
         sys.stdout = None
+        return 0
     except (UserError, OSError) as error:
         log.error("error: %s", error)
         return 2
@@ -65,6 +61,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         log.removeHandler(handler)
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    arguments, flags = _parser().parse_known_args(argv)
+    name = arguments.name
+    require(not flags or "data_path" in arguments, f"{name} does not know {' '.join(flags)}. See {name} --help.")
+    if getattr(arguments, "data_path", None) is not None:
+        flags.append(f"--data.path={arguments.data_path}")
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        if result := arguments.command(arguments, flags):
+            print(result.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        sys.stdout = None
     return getattr(arguments, "status", 0)
 
 
@@ -122,7 +132,7 @@ def _export(arguments: argparse.Namespace, flags: list[str]) -> str:
 
 def _sweep(arguments: argparse.Namespace, flags: list[str]) -> str:
     from fedlightning.reports.formats import as_text
-    from fedlightning.reports.tables import global_table
+    from fedlightning.reports.tables import global_table, search_table
     from fedlightning.studies.sweep import sweep
 
     options = {name: getattr(arguments, name) for name in ("out", "base", "seeds", "allow_import")}
@@ -130,7 +140,10 @@ def _sweep(arguments: argparse.Namespace, flags: list[str]) -> str:
     for name, reason in results.missing.items():
         log.error("%s failed: %s", name, reason)
         arguments.status = 1
-    return as_text(global_table(results))
+    if not results.search:
+        return as_text(global_table(results))
+    parts = [as_text(search_table(results)), display.printable(results.search.sentence)]
+    return "\n\n".join(parts + ([as_text(global_table(results))] if any(row.runs for row in results.rows) else []))
 
 
 def _configs(arguments: argparse.Namespace, flags: list[str]) -> str:

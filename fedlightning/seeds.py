@@ -17,6 +17,8 @@ class Purpose(IntEnum):
     ADDITIONS = 6
     FAULTS = 7
     PERSONAL_TRAINING = 8
+    SEARCH = 9
+    IMPORTANCE = 10
 
 
 def key_of_name(name: str) -> int:

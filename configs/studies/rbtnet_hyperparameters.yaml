@@ -1,4 +1,5 @@
 # The search ranges of the paper's Table 1. It prints the best values, which the base configs have, but no scores.
+# Validation picks the best change to the base config, and only that one is tested.
 title: FL-RBTNet's hyperparameters
 bases:  # the first that can read --data.path; the large sets train on a sample, so that a study takes hours, not days
   ../rbtnet_table.yaml: {}
@@ -9,6 +10,7 @@ seeds: 3
 target: 0.95
 methods:
   FL-RBTNet: {}
+search: one_at_a_time
 vary:
   partition.clients: [5, 10, 15, 20]
   local.epochs: [1, 3, 5, 7, 9]

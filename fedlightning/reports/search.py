@@ -15,7 +15,7 @@ SEARCH_SCORES = {
     "auc": "AUC",
     "loss": "loss",
 }
-_KINDS = {"grid": "Grid search", "random": "Random search", "one_at_a_time": "Search of one setting at a time"}
+SEARCH_KINDS = {"grid": "Grid search", "random": "Random search", "one_at_a_time": "Search of one setting at a time"}
 Runs = Mapping[int, Sequence[dict[str, Any]]]  # each seed's metrics
 
 
@@ -38,7 +38,7 @@ class Trial(NamedTuple):
 
     @property
     def in_words(self) -> str:
-        return ", ".join(f"{key} = {value}" for key, value in self.values.items())
+        return ", ".join(f"{key} = {value}" for key, value in self.values.items()) or "the base config"
 
 
 class Winner(NamedTuple):
@@ -93,7 +93,7 @@ class Search:
 
     @property
     def title(self) -> str:
-        return f"{_KINDS[self.kind]}, by validation {SEARCH_SCORES[self.by]}"
+        return f"{SEARCH_KINDS[self.kind]}, by validation {SEARCH_SCORES[self.by]}"
 
     @property
     def note(self) -> str:
@@ -101,7 +101,7 @@ class Search:
             "The best round's score on the clients' validation samples pooled: its mean and standard deviation over "
             "the seeds. The lower validation loss breaks a tie. A winner's score here flatters it, as it was chosen "
             "for it. Only a winner's test scores are given."
-        )
+        ) + (" A dash is the base config's value." if self.kind == "one_at_a_time" else "")
 
     @property
     def sentence(self) -> str:

@@ -6,6 +6,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -15,9 +16,10 @@ from fedlightning.config.files import flatten
 from fedlightning.config.reading import resolve_config
 from fedlightning.config.settings import Config
 from fedlightning.datamodules.clients import Clients
-from fedlightning.dataset import BENIGN, SIMULATED_LABELS
+from fedlightning.dataset import SIMULATED_LABELS, benign_class
 from fedlightning.errors import UserError
-from fedlightning.studies.effects import Candidate, require_effects, require_used
+from fedlightning.studies.effects import Candidate, require_effects, require_searchable, require_used
+from fedlightning.studies.search import drawn, grid, require_same_validation
 from fedlightning.studies.study import EACH, Settings, Study
 
 log = logging.getLogger(__name__)
@@ -46,18 +48,17 @@ class Arms:
 
     def rows(self, study: Study) -> list[dict[str, Any]]:
         """The rows as `study.json` stores them. Every arm's settings are checked on the way."""
+        if study.search in ("grid", "random"):
+            return self._trials(study)
         rows = []
         compared: dict[tuple[str, ...], dict[str, Candidate]] = defaultdict(dict)
         for factor, value, varied in self._settings(study):
             for method, method_settings in study.methods.items():
                 settings = method_settings | varied
                 name = f"{method} {factor} {value}" if factor else method
-                try:
-                    parts = [{"folder": self._add(f"{name} {client or ''}", settings | alone), "alone": client}
-                             for client, alone in self._parts(settings)]  # fmt: skip
+                with _in_row(name):
+                    parts = self._added_parts(name, settings)
                     at_base = bool(factor) and self._digest(settings) == self._digest(method_settings)
-                except UserError as error:
-                    raise UserError(f"In the study's row {name!r}: {error}") from error
                 candidate = self._candidate(settings)
                 if factor and len(study.vary[factor]) == 1:  # there is no other value to compare with
                     require_used(f"row {name!r}", candidate, self._candidate(method_settings))
@@ -65,15 +66,51 @@ class Arms:
                 rows.append({"method": method, "factor": factor, "value": str(value), "base": at_base, "parts": parts})
         for group in compared.values():
             require_effects(group)
-        return rows
+        return self._distinct(rows) if study.search else rows
+
+    def any_private(self) -> bool:
+        return any(self._resolve(settings)[0].privacy.epsilon for _, settings in self.folders.values())
+
+    def _trials(self, study: Study) -> list[dict[str, Any]]:
+        """The rows of a grid or a random search. Each method tries the same values."""
+        rows, seed = [], self._resolve({})[0].seed
+        trials = list(grid(study.vary) if study.search == "grid" else drawn(study.vary, study.trials or 0, seed))
+        for method, method_settings in study.methods.items():
+            candidates = []
+            for values, varied in trials:
+                words = ", ".join(f"{key} = {value}" for key, value in values.items())
+                with _in_row(f"{method}, {words}"):
+                    parts = self._added_parts(" ".join([method, *values.values()]), method_settings | varied)
+                candidates.append(self._candidate(method_settings | varied))
+                row = {"method": method, "factor": "trial", "value": words, "base": False, "parts": parts}
+                rows.append(row | {"values": values})
+            require_searchable(method, candidates)
+        return self._distinct(rows)
+
+    def _distinct(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """A search's rows, without those that repeat an arm of their method. All must validate on the same samples."""
+        configs = {folder: flatten(self._resolve(settings)[1]) for folder, settings in self.folders.values()}
+        distinct: dict[tuple[str, str], dict[str, Any]] = {}
+        firsts: dict[str, dict[str, Any]] = {}
+        for row in rows:
+            folder = row["parts"][0]["folder"]
+            require_same_validation(firsts.setdefault(row["method"], configs[folder]), configs[folder])
+            values = {} if row["base"] else {row["factor"]: row["value"]}
+            distinct.setdefault((row["method"], folder), {"values": values} | row)
+        return list(distinct.values())
+
+    def _added_parts(self, name: str, settings: Settings) -> list[dict[str, Any]]:
+        return [
+            {"folder": self._add(f"{name} {client or ''}", settings | alone), "alone": client}
+            for client, alone in self._parts(settings)
+        ]
 
     def _settings(self, study: Study) -> Iterator[tuple[str, Any, Settings]]:
         for factor, values in (study.vary or {"": {"": {}}}).items():
             if values == EACH:
                 counts = self._clients({}).label_counts()
-                attacks = [
-                    label for label in counts if label not in (BENIGN, *SIMULATED_LABELS) and counts[label].any()
-                ]
+                others = (benign_class(list(counts)), *SIMULATED_LABELS)
+                attacks = [label for label in counts if label not in others and counts[label].any()]
                 values = self._training_clients({}) if factor.endswith("client") else attacks
             named = values.items() if isinstance(values, dict) else ((value, {factor: value}) for value in values)
             yield from ((factor, value, settings) for value, settings in named)
@@ -115,3 +152,11 @@ class Arms:
         if (key := repr(settings)) not in self._resolved:
             self._resolved[key] = resolve_config(self.base, settings, self.allow_import, self.path)
         return self._resolved[key]
+
+
+@contextmanager
+def _in_row(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"In the study's row {name!r}: {error}") from error

@@ -1,7 +1,7 @@
 """Which settings a run would not use, so that a study that compares their values is refused before it starts."""
 
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
@@ -102,6 +102,16 @@ def require_effects(rows: Mapping[str, Candidate]) -> None:
             f"The study's rows {name!r} and {other_name!r} would be the same run: their settings come to the same "
             "config. A factor's value replaces a method's, and a setting that is left out is the base config's. "
             "Change or remove one of them.",
+        )
+
+
+def require_searchable(method: str, trials: Sequence[Candidate]) -> None:
+    """Each setting in which a method's trials differ must matter to some of them."""
+    first = trials[0].values
+    for key in dict.fromkeys(key for trial in trials for key in trial.values if trial.values[key] != first.get(key)):
+        require(
+            not all(trial.why_unused(key) for trial in trials),
+            f"{key} has no effect in the search of {method!r}: {trials[0].why_unused(key)}. Do not vary it there.",
         )
 
 

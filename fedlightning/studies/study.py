@@ -11,6 +11,7 @@ from fedlightning.config.imports import check_imports
 from fedlightning.config.settings import Config
 from fedlightning.errors import UserError, require
 from fedlightning.reports.results import Quote
+from fedlightning.studies.search import check_search, is_range
 
 EACH = "*"
 MAX_SEEDS = 1000
@@ -21,10 +22,15 @@ Settings = dict[str, Any]
 class Study:
     """Each method runs at each value of each factor in `vary`, with the other factors as the base config has them.
 
+    With `search`, the factors' values are tried as it says, and validation picks each method's best.
+
     Attributes:
         bases: Configs by path, each with settings that change it. The first that can read the data is the base.
         methods: Settings by the method's name. The first method is the one that the others are compared with.
         target: The validation accuracy to which the report counts rounds.
+        search: `grid`, `random` or `one_at_a_time`.
+        trials: How many a random search draws.
+        pick_by: The validation score by which a search picks. By default, that of the base's `best_by`.
     """
 
     title: str
@@ -34,10 +40,15 @@ class Study:
     seeds: int = 5
     target: float = 0.9
     quoted: list[dict[str, Any]] = field(default_factory=list)
+    search: str | None = None
+    trials: int | None = None
+    pick_by: str | None = None
 
 
 def read_study(path: Path, allow_import: Sequence[str]) -> Study:
     stored, known = read_yaml(path), [each.name for each in fields(Study)]
+    if stored.get("search"):
+        stored.setdefault("methods", {path.stem: {}})
     require(
         stored.keys() <= set(known) and "bases" in stored and "methods" in stored,
         f"{path} is not a study: it needs bases and methods, and may have no keys but {', '.join(known)}. "
@@ -55,7 +66,11 @@ def read_study(path: Path, allow_import: Sequence[str]) -> Study:
     study = Study(**stored)
 
     require(isinstance(study.vary, dict), f"{path}: vary must give each setting a list of values.")
+    check_search(study.search, study.vary, study.trials, study.pick_by, path)
     for factor, values in study.vary.items():
+        if is_range(values):
+            _checked({factor: None}, allow_import, path)
+            continue
         if isinstance(values, dict) and values:  # named cases, each with its settings
             study.vary[factor] = {name: _checked(each or {}, allow_import, path) for name, each in values.items()}
             continue

@@ -16,6 +16,7 @@ from fedlightning.config.files import Overrides, as_flags, changed_settings, dum
 from fedlightning.config.reading import load_config, with_defaults
 from fedlightning.config.settings import Config
 from fedlightning.datamodules.clients import Clients
+from fedlightning.dataset import Split
 from fedlightning.errors import UserError, require
 from fedlightning.reports import report
 from fedlightning.reports.results import Results, StudyFolder, read_results
@@ -26,6 +27,7 @@ from fedlightning.simulation.launchers import outside_launch, require_system_tha
 from fedlightning.simulation.processes import run_tasks
 from fedlightning.simulation.ranks import choose_devices
 from fedlightning.studies.arms import Arms
+from fedlightning.studies.search import score_to_pick_by
 from fedlightning.studies.study import MAX_SEEDS, Settings, read_study
 
 log = logging.getLogger(__name__)
@@ -76,6 +78,14 @@ def sweep(
         "rows": arms.rows(study),
         "failed": {},
     }
+    if study.search:
+        manifest["search"] = {"kind": study.search, "by": score_to_pick_by(study.pick_by, settings.best_by)}
+        require(
+            bool((clients.dataset.split == Split.VALIDATION).any()),
+            "A search picks by validation, and there are no validation samples. Raise split.validation.",
+        )
+        if arms.any_private():
+            log.warning("A search picks by exact validation scores, which are outside the ε. Its runs' ε add up.")
     fit_arm = partial(fit, folder.base, resume=True, quiet=True, allow_import=allow_import)
     tasks = {
         folder.name_of(run): partial(_on_device, partial(fit_arm, arm | {"seed": seed, "devices": 1}, out=run.path))
