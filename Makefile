@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: fit federation install test test-full test-lowest lint benchmark benchmark-gpu
+.PHONY: fit federation install sensor test test-full test-lowest lint benchmark benchmark-gpu
 
 fit: $(INSTALLED)
 	$(BIN)/python -m fedlightning fit --config configs/feddynst_edge.yaml
@@ -11,6 +11,16 @@ federation: $(INSTALLED)
 	$(BIN)/python -m examples.federation
 
 install: $(INSTALLED)
+
+# The small distribution, with every wheel that it needs. TARGET takes pip's flags for another kind of machine.
+SENSOR_PIP := build/sensor/bin/python -m pip --disable-pip-version-check
+sensor:
+	rm -rf build/sensor dist/sensor sensor/build sensor/*.egg-info
+	$(PYTHON) -m venv build/sensor
+	$(SENSOR_PIP) wheel --use-pep517 --no-deps --wheel-dir dist/sensor ./sensor
+	$(SENSOR_PIP) download --only-binary :all: --constraint constraints.txt $(TARGET) --dest dist/sensor \
+		"$$(echo dist/sensor/fedlightning_sensor-*.whl)[tables]"
+	rm -rf build/sensor sensor/build sensor/*.egg-info
 
 test: $(INSTALLED) .venv-flower/installed
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow"
