@@ -14,7 +14,7 @@ import jsonargparse
 import yaml
 from lightning import LightningModule
 
-from fedlightning import models, strategies
+from fedlightning.config.choices import GROUPS, SHIPPED_CLASSES, refuse_spelled_out_names, wrong_name
 from fedlightning.config.files import (
     COMPONENTS,
     Overrides,
@@ -27,18 +27,12 @@ from fedlightning.config.files import (
 from fedlightning.config.imports import FILE_FLAG, check_imports
 from fedlightning.config.objects import as_factory, described, takes_sizes
 from fedlightning.config.settings import Config
-from fedlightning.datamodules import partitioners, sources, wrapped
 from fedlightning.errors import UserError, require
 from fedlightning.runs.migrations import upgraded_config
 
-_CLASSES = {
-    name.casefold(): name
-    for module in (sources, wrapped, partitioners, models, strategies)
-    for name, _ in inspect.getmembers(module, inspect.isclass)
-}
-_GROUPS: dict[str, Any] = {each.name: each.type for each in fields(Config) if is_dataclass(each.type)}
+_CLASSES = {name.casefold(): name for name in SHIPPED_CLASSES}
 _LOWER_CASE = {
-    each.name for group in (Config, *_GROUPS.values()) for each in fields(group) if "Literal" in str(each.type)
+    each.name for group in (Config, *GROUPS.values()) for each in fields(group) if "Literal" in str(each.type)
 }
 _LATER_DATA_SETTINGS = {"attack_types": False, "time_column": None}  # a source that lacks one does not compare it
 
@@ -60,6 +54,7 @@ def resolve_config(
 ) -> tuple[Config, dict[str, Any]]:
     """As `load_config`, from the values that `path` holds."""
     stored = {key: value for key, value in upgraded_config(stored).items() if key not in given}
+    refuse_spelled_out_names(stored, path)
     check_imports(stored, allow_import, path)
     # A class is chosen before its settings are, wherever its flag stands.
     chooser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -84,7 +79,8 @@ def resolve_config(
         _require_values(Config, {k: v for k, v in resolved.items() if k not in given}, f"In {path} or a flag, ")
         objects = vars(parser.instantiate(values)) | given
     except jsonargparse.ArgumentError as error:
-        raise UserError(f"In {path} or a flag: {error}") from error
+        reason = _wrong_name(error, stored, [*as_flags(classes), *flags]) or error
+        raise UserError(f"In {path} or a flag: {reason}") from error
     if "model" in given or not sized:
         objects["model"] = as_factory(objects["model"])
     if getattr(objects["data"], "names_clients", False) and objects["partition"] and objects["draws"] == "by_name":
@@ -101,7 +97,7 @@ def resolve_config(
 
 def with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
     """A run's stored settings, with those that its version did not have yet."""
-    filled = upgraded_config(stored) | {name: asdict(group()) | stored.get(name, {}) for name, group in _GROUPS.items()}
+    filled = upgraded_config(stored) | {name: asdict(group()) | stored.get(name, {}) for name, group in GROUPS.items()}
     return filled | {"data": filled["data"] | {"init_args": _LATER_DATA_SETTINGS | filled["data"].get("init_args", {})}}
 
 
@@ -111,7 +107,21 @@ def print_settings(*flags: str) -> None:
     try:
         print(parser.parse_args(flags) if flags else parser.format_help())
     except jsonargparse.ArgumentError as error:
-        raise UserError(str(error)) from error
+        named = flags and wrong_name(flags[0].removeprefix("--").removesuffix(".help"), flags[-1])
+        raise UserError(named or str(error)) from error
+
+
+def _wrong_name(error: jsonargparse.ArgumentError, stored: dict[str, Any], flags: list[str]) -> str | None:
+    """The parser's error names the key. Its value is the file's or a flag's, whichever the error comes from."""
+    if not (found := re.match(r'Parser key "([\w.]+)"', str(error))):
+        return None
+    key, reader = found[1], argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    reader.add_argument(f"--{key}", f"--{key}.class_path", dest="value", nargs="?")
+    values = [flatten(stored).get(key)]
+    with suppress(yaml.YAMLError):
+        if (text := reader.parse_known_args(flags)[0].value) is not None:
+            values.append(flatten({key: _load_value(text)}).get(key))
+    return next(filter(None, (wrong_name(key, value) for value in values if value is not None)), None)
 
 
 def _parser(given: Collection[str] = (), sized: bool = True, **options: Any) -> jsonargparse.ArgumentParser:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from fedlightning.config.choices import refuse_spelled_out_names
 from fedlightning.config.files import read_yaml
 from fedlightning.config.imports import check_imports
 from fedlightning.config.settings import Config
@@ -101,5 +102,6 @@ def _checked(settings: Any, allow_import: Sequence[str], path: Path) -> Settings
     for key in map(str, settings):
         plain = re.fullmatch(r"\w+(\.\w+)*", key) and not key.endswith(".help")
         require(bool(plain) and key.partition(".")[0] in known, f"{path}: a study cannot set {key!r}. See fit --help.")
+    refuse_spelled_out_names(settings, path)
     check_imports(settings, allow_import, path)
     return settings
