@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from fedlightning.dataset import Dataset, Names, Split
-from fedlightning.errors import require
+from fedlightning.dataset import WINDOW_CLASSES, Dataset, Names, Split, benign_class
+from fedlightning.errors import UserError, require
 from fedlightning.seeds import Purpose, generator, key_of_name
 from fedlightning.tables.labels import without_unused
 from fedlightning.tables.names import listed, natural_order
@@ -18,7 +18,15 @@ from fedlightning.tables.names import listed, natural_order
 from .controls import Control
 from .partitioners import Partitioner
 from .shard import ClientShard, classes_of, targets
-from .splits import SplitSettings, draw_split, independent_split, sample_hashes, split_additions, thin_training
+from .splits import (
+    SplitSettings,
+    draw_split,
+    independent_split,
+    sample_hashes,
+    split_additions,
+    thin_training,
+    time_split,
+)
 
 Draws = Literal["by_name", "by_position"]
 _SPLITS = (Split.TRAIN, Split.VALIDATION, Split.TEST, Split.GLOBAL_TEST)
@@ -49,15 +57,19 @@ class Clients:
     ) -> "Clients":
         """Split, then partition: the test samples are the same whichever way the clients are cut."""
         require(len(dataset) > 0, "The data hold no samples. Check data.path.")
-        client = _assign(dataset, partitioner, seed, draws)
+        if settings.benign_only or control.unseen_attack is not None:
+            dataset = _as_two_classes(dataset, "split.benign_only" if settings.benign_only else "control.unseen_attack")
+        client = _assign(
+            dataset, _BenignApart(partitioner) if partitioner and settings.benign_only else partitioner, seed, draws
+        )
         require(
             len(client.names) <= MAX_CLIENTS, f"A run takes {MAX_CLIENTS:,} clients at most, not {len(client.names):,}."
         )
         splitter, hashes = _Splitter(dataset, settings, seed, draws), sample_hashes(dataset)
         split, digest = splitter.split(), digest_of(dataset, hashes)
-        notes = splitter.withdraw_shared_flows(split)
+        notes = splitter.notes_on_time(split) + splitter.withdraw_shared_flows(split)
         control.hold_out(dataset, client, split)
-        notes += splitter.thin(split, hashes)
+        notes += splitter.withdraw_attacks(split) + splitter.thin(split, hashes)
         if added:
             require(not partitioner, "Simulated episodes belong to the sites. Set partition to null, or them to 0.")
             sides = splitter.split_additions(added, split)
@@ -66,6 +78,7 @@ class Clients:
             added = replace(added, split=sides)[np.flatnonzero(sides != Split.UNDECIDED)]
             notes.append(f"{len(added):,} simulated windows are added to training and validation. None is tested.")
             dataset = Dataset.concatenate([replace(dataset, split=split, client=client), added])
+            dataset = dataset.with_attack_types() if added.classes else dataset
             split, client, hashes = dataset.split, dataset.client, np.concatenate([hashes, sample_hashes(added)])
         client = control.regroup(client, split)
         require(bool((split == Split.TRAIN).any()), "The data hold no training samples. Check data.path.")
@@ -147,10 +160,46 @@ class _Splitter:
             strata = np.argsort(np.argsort(data.label.names))[data.label.codes]
         else:
             strata = data.client.codes.astype(np.int64) * len(data.label.names) + data.label.codes
-        for key, rows in self._each(data.client, split == Split.UNDECIDED):
-            rng = generator(self.seed, Purpose.SPLIT, client=key)
-            split[rows] = draw_split(strata[rows], groups[rows], self.settings, has_global_test, rng)
+        undecided = split == Split.UNDECIDED
+        if self.settings.by != "random":
+            rows = np.flatnonzero(undecided & np.isfinite(times := self._times()))
+            labels = data.label.codes[rows] * (self.settings.by == "time")
+            client = data.client.codes[rows].astype(np.int64)
+            flows = pd.factorize(groups[rows])[0] * len(data.client.names) + client
+            strata = client * len(data.label.names) + labels
+            split[rows] = time_split(strata, flows, times[rows], self.settings, has_global_test)
+            return split
+        # Drawn apart, the benign samples have the same sides whatever attacks there are.
+        for part in (~data.is_attack, data.is_attack) if self.settings.benign_only else (undecided,):
+            for key, rows in self._each(data.client, undecided & part):
+                rng = generator(self.seed, Purpose.SPLIT, client=key)
+                split[rows] = draw_split(strata[rows], groups[rows], self.settings, has_global_test, rng)
         return split
+
+    def notes_on_time(self, split: np.ndarray) -> list[str]:
+        """What a split in time order has left out of `split`, and the labels that it leaves untrained."""
+        if self.settings.by == "random":
+            return []
+        left_out, timeless, label = split == Split.UNDECIDED, np.isnan(self._times()), self.dataset.label
+        counts = {"have no time": left_out & timeless, "are of flows that began before a cut": left_out & ~timeless}
+        notes = [
+            f"{rows.sum():,} samples {why}, and are left out (split.by)." for why, rows in counts.items() if rows.any()
+        ]
+        untrained = np.setdiff1d(label.codes[split > Split.TRAIN], label.codes[split == Split.TRAIN])
+        if len(untrained) and not self.settings.benign_only:
+            names = listed([label.names[code] for code in untrained])
+            notes.append(f"No sample of {names} is early enough to train (split.by).")
+        return notes
+
+    def withdraw_attacks(self, split: np.ndarray) -> list[str]:
+        """With `benign_only`, the attacks that would train leave `split`, in place."""
+        if not self.settings.benign_only:
+            return []
+        attacks = self.dataset.is_attack & (split == Split.TRAIN)
+        split[attacks] = Split.UNDECIDED
+        return (
+            [f"{attacks.sum():,} attack samples are left out of training (split.benign_only)."] if attacks.any() else []
+        )
 
     def withdraw_shared_flows(self, split: np.ndarray) -> list[str]:
         """Test samples of a flow that trains at another client leave `split`, in place."""
@@ -185,6 +234,14 @@ class _Splitter:
             sides[rows] = split_additions(added.group[rows], groups, split[theirs], share, rng)
         return sides
 
+    def _times(self) -> np.ndarray:
+        if self.dataset.time is None:
+            raise UserError(
+                f"split.by is {self.settings.by}, but these samples have no times. Captures have them, and tables with "
+                "a time column; ready-made windows and data modules do not. Set split.by to random."
+            )
+        return np.asarray(self.dataset.time)
+
     def _each(self, client: Names, chosen: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Each client's key, and its rows among the chosen."""
         rows = np.flatnonzero(chosen)
@@ -203,6 +260,35 @@ def samples_of_site(dataset: Dataset, site: str) -> Dataset:
         notes.append(f"The data have no client called {site!r}, so all of {listed(names)} count as this site's.")
     client, label = Names.repeat(site, len(dataset)), without_unused(dataset.label)
     return replace(dataset, client=client, label=label, warnings=(*dataset.warnings, *notes))
+
+
+def _as_two_classes(dataset: Dataset, setting: str) -> Dataset:
+    """With the classes `benign` and `attack`."""
+    require(
+        dataset.windows or benign_class(dataset.label.names) is not None,
+        f"{setting} needs a class that is no attack, but none of {listed(dataset.label.names)} is named like one. "
+        "Call it `benign` or `normal`, which a schema's classes can do.",
+    )
+    require(
+        dataset.classes in ((), WINDOW_CLASSES),
+        f"{setting} does not go with data.attack_types: a model cannot name a type that it has not learnt.",
+    )
+    return replace(dataset, classes=WINDOW_CLASSES)
+
+
+@dataclass
+class _BenignApart(Partitioner):
+    """Deals the benign samples as if there were no attack."""
+
+    partitioner: Partitioner
+
+    def assign(self, dataset: Dataset, seed: int) -> Names:
+        benign, whole = ~dataset.is_attack, self.partitioner.assign(dataset, seed)
+        require(bool(benign.any()), "split.benign_only is set, but the data hold no benign sample.")
+        both = Names.concatenate([whole, self.partitioner.assign(dataset[benign], seed)])
+        codes = both.codes[: len(dataset)]
+        codes[benign] = both.codes[len(dataset) :]
+        return without_unused(Names(codes, both.names))
 
 
 def _assign(dataset: Dataset, partitioner: Partitioner | None, seed: int, draws: Draws) -> Names:
@@ -224,8 +310,10 @@ def _in_order_of_names(client: Names) -> Names:
 
 
 def digest_of(dataset: Dataset, hashes: np.ndarray) -> str:
-    """Changes with any sample, its label, its client, its flow or its split."""
+    """Changes with any sample, its label, its client, its flow or its split, and with a row's time."""
     digest = hashlib.sha256(repr((dataset.features, dataset.label.names, dataset.client.names)).encode())
     for array in (hashes, dataset.label.codes, dataset.client.codes, pd.factorize(dataset.group)[0], dataset.split):
         digest.update(array.astype(np.int64).data)
+    if dataset.time is not None and not dataset.windows:  # a table has times only where they split it
+        digest.update(np.asarray(dataset.time).data)
     return digest.hexdigest()

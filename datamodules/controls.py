@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedlightning.dataset import BENIGN, Dataset, Names, Split
+from fedlightning.dataset import Dataset, Names, Split
 from fedlightning.errors import require
 
 POOLED = "(pooled)"
@@ -18,8 +18,8 @@ class Control:
         pooled: One client trains on all training samples.
         alone: Only this client trains and validates.
         unseen_client: This client neither trains nor validates, and all its samples are the global test set.
-        unseen_attack: No client trains or validates on this attack type. All its windows, with the benign test
-            windows, are the global test set.
+        unseen_attack: No client trains or validates on this attack type. All its samples, with the benign test
+            samples, are the global test set. A table's classes then are `benign` and `attack`, as those of windows are.
     """
 
     pooled: bool = False
@@ -39,14 +39,14 @@ class Control:
             unseen = _named(client, self.unseen_client, "unseen_client")
             split[split == Split.GLOBAL_TEST] = Split.UNDECIDED
         elif self.unseen_attack is not None:
+            unseen, is_attack = _named(dataset.label, self.unseen_attack, "unseen_attack"), dataset.is_attack
             require(
-                dataset.windows, "control.unseen_attack needs flow windows: a model of classes cannot name a new one."
+                bool(is_attack[unseen].all()),
+                f"control.unseen_attack is {self.unseen_attack}; it must be an attack type.",
             )
-            require(self.unseen_attack != BENIGN, f"control.unseen_attack is {BENIGN}; it must be an attack type.")
-            unseen = _named(dataset.label, self.unseen_attack, "unseen_attack")
             tested = split >= Split.TEST
             split[tested | np.isin(dataset.group, dataset.group[unseen])] = Split.UNDECIDED
-            split[tested & _named(dataset.label, BENIGN, "unseen_attack")] = Split.GLOBAL_TEST
+            split[tested & ~is_attack] = Split.GLOBAL_TEST
         split[unseen] = Split.GLOBAL_TEST
 
     def regroup(self, client: Names, split: np.ndarray) -> Names:

@@ -9,7 +9,7 @@ from lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from fedlightning.dataset import HARMLESS_LABELS, WINDOW_CLASSES, Dataset, Names, Split
+from fedlightning.dataset import BENIGN, HARMLESS_LABELS, WINDOW_CLASSES, Dataset, Names, Split, attack_flags
 from fedlightning.errors import require
 from fedlightning.federation.encoders import ENCODERS, Encoder
 from fedlightning.federation.messages import Description, SampleKind, Summarise, Summary
@@ -88,25 +88,27 @@ class ClientShard(LightningDataModule):
 
 
 def classes_of(dataset: Dataset) -> tuple[str, ...]:
-    return WINDOW_CLASSES if dataset.windows else dataset.label.names
+    return dataset.classes or (WINDOW_CLASSES if dataset.windows else dataset.label.names)
 
 
 def targets(labels: Names, classes: Sequence[str], windows: bool) -> np.ndarray:
     """Each sample's index among a model's classes."""
-    found = _class_indices(labels.names, tuple(classes), windows)[labels.codes]
+    found = class_indices(labels.names, tuple(classes), windows)[labels.codes]
     if (found < 0).any():
         unknown = [labels.names[code] for code in np.unique(labels.codes[found < 0])]
         require(
             not unknown,
             f"The model does not know the classes {', '.join(unknown)}; it knows {', '.join(classes)}. "
-            "Leave them out with --data.drop_classes.",
+            f"Leave them out {'of the captures' if windows else 'with --data.drop_classes'}.",
         )
     return found
 
 
 @lru_cache(16)
-def _class_indices(labels: tuple[str, ...], classes: tuple[str, ...], windows: bool) -> np.ndarray:
-    if windows:
-        return np.array([name not in HARMLESS_LABELS for name in labels], np.int64)
+def class_indices(labels: tuple[str, ...], classes: tuple[str, ...], windows: bool) -> np.ndarray:
+    """Each label's index among a model's classes, or -1 if it has none."""
+    if classes == WINDOW_CLASSES:
+        return np.where([not name for name in labels], -1, attack_flags(labels, windows)).astype(np.int64)
+    labels = tuple(BENIGN if windows and name in HARMLESS_LABELS else name for name in labels)
     by_key = {class_key(name): index for index, name in enumerate(classes)}
     return np.array([classes.index(n) if n in classes else by_key.get(class_key(n), -1) for n in labels], np.int64)

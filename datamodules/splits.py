@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from fedlightning.errors import require
 from fedlightning.seeds import Purpose, generator, key_of_name
 
 _ROWS_AT_ONCE = 65_536
+_ROUNDING = 1e-12  # so that the 81st of 100 samples lies beyond a cut at 1 − 0.1 − 0.1
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class SplitSettings:
         drop_duplicates: Train on one of each set of identical samples. Validation and test keep theirs.
         max_per_class: Train on at most this many samples of a label at each of the source's clients.
         independent: Each flow or row draws its side by itself, so the shares are not exact. Privacy always does so.
+        by: With `time`, the earliest samples of each label train, and the latest test. With `strict_time`, a client's
+            samples are cut in time whatever their labels. A table needs a time column.
+        benign_only: Train on no attack, for an `Autoencoder`. The classes are `benign` and `attack`.
     """
 
     global_test: float = 0.05
@@ -32,12 +37,18 @@ class SplitSettings:
     drop_duplicates: bool = False
     max_per_class: int | None = None
     independent: bool = False
+    by: Literal["random", "time", "strict_time"] = "random"
+    benign_only: bool = False
 
     def __post_init__(self) -> None:
         for name in ("global_test", "validation", "test"):
             require(0 <= getattr(self, name) < 1, f"split.{name} is {getattr(self, name)}; it must be a share below 1.")
         require(self.validation + self.test < 1, "split.validation and split.test leave nothing to train on.")
         require(self.max_per_class is None or self.max_per_class > 0, "split.max_per_class must be 1 or more, or null.")
+        require(
+            self.by in ("random", "time", "strict_time"), f"split.by is {self.by}; give random, time or strict_time."
+        )
+        require(self.by == "random" or not self.independent, f"split.by {self.by} does not go with split.independent.")
 
 
 def draw_split(
@@ -58,6 +69,20 @@ def draw_split(
     place[line] = np.where(before > 0, (before + inside[order] * sizes[line]) / totals[stratum[line]], 0)
 
     return _sides(place, settings, has_global_test)[group_of_sample]
+
+
+def time_split(
+    strata: np.ndarray, groups: np.ndarray, times: np.ndarray, settings: SplitSettings, has_global_test: bool
+) -> np.ndarray:
+    """A `Split` for each sample. A stratum's samples are lined up by time, and the line is cut.
+
+    Samples of one instant stay together. A flow stays on the side of its first window, and its windows beyond the cut
+    are `Split.UNDECIDED`.
+    """
+    by_stratum = pd.Series(times).groupby(strata)
+    places = (by_stratum.rank(method="min") - 1) / by_stratum.transform("size")
+    sides = _sides(places.to_numpy() + _ROUNDING, settings, has_global_test)
+    return np.where(sides == pd.Series(sides).groupby(groups).transform("min"), sides, Split.UNDECIDED)
 
 
 def independent_split(dataset: Dataset, settings: SplitSettings, has_global_test: bool, seed: int) -> np.ndarray:

@@ -25,6 +25,12 @@ def benign_class(classes: Sequence[str]) -> str | None:
     return next((by_name[name] for name in BENIGN_NAMES if name in by_name), None)
 
 
+def attack_flags(labels: Sequence[str], windows: bool) -> np.ndarray:
+    """For each label, whether it is an attack."""
+    harmless = HARMLESS_LABELS if windows else (benign_class(labels),)
+    return np.array([name not in harmless for name in labels], bool)
+
+
 class Split(IntEnum):
     """The part of the data that a sample serves in."""
 
@@ -77,7 +83,7 @@ class Dataset:
     Attributes:
         x: float32 [samples, packets, features] for windows, zero-padded; float64 [samples, features] for rows.
         features: the last axis of `x`.
-        label: for windows `benign` or an attack type, which models see as 0 or 1; for rows the class.
+        label: for windows `benign` or an attack type, which models see as `attack` by default; for rows the class.
         client: the source's own clients, which a partitioner may replace.
         origin: the file or capture that a sample came from.
         length: int16, the real packets of a window; 1 for a row.
@@ -87,6 +93,8 @@ class Dataset:
         details: what `prepare` prints about the reading, such as hits per rule.
         warnings: what every command that uses these samples prints once, such as a cut-off file.
         input_shape: if the rows of `x` are flattened model inputs that need no encoding, the shape of one.
+        time: float64, which puts the samples in order; NaN where it is unknown. None if the source has no times.
+        classes: what a model tells apart, if not the default: `WINDOW_CLASSES` for windows, and the labels for rows.
     """
 
     x: np.ndarray
@@ -101,24 +109,40 @@ class Dataset:
     details: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     input_shape: Sequence[int] | None = None
+    time: np.ndarray | None = None
+    classes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.x)
 
     def __getitem__(self, rows: np.ndarray) -> "Dataset":
-        arrays: dict[str, Any] = {name: np.asarray(getattr(self, name))[rows] for name in _ARRAYS}
+        arrays: dict[str, Any] = {name: np.asarray(getattr(self, name))[rows] for name in self._arrays}
         return replace(self, **arrays | {name: getattr(self, name)[rows] for name in _NAMES})
 
     @property
     def windows(self) -> bool:
         return self.x.ndim == 3
 
+    @property
+    def is_attack(self) -> np.ndarray:
+        """For each sample."""
+        return attack_flags(self.label.names, self.windows)[self.label.codes]
+
+    @property
+    def _arrays(self) -> tuple[str, ...]:
+        return _ARRAYS if self.time is None else (*_ARRAYS, "time")
+
+    def with_attack_types(self) -> "Dataset":
+        """These windows, with a class for each attack type that their source names, whether or not it occurs."""
+        return replace(self, classes=(BENIGN, *sorted(set(self.label.names) - set(HARMLESS_LABELS))))
+
     @classmethod
     def concatenate(cls, parts: Sequence["Dataset"]) -> "Dataset":
         """Join parts that have the same features. Equal `group` values mean the same group in every part."""
-        joined: dict[str, Any] = {name: np.concatenate([getattr(p, name) for p in parts]) for name in _ARRAYS}
+        arrays = min((part._arrays for part in parts), key=len)
+        joined: dict[str, Any] = {name: np.concatenate([getattr(p, name) for p in parts]) for name in arrays}
         joined |= {name: Names.concatenate([getattr(p, name) for p in parts]) for name in _NAMES}
-        joined |= {name: tuple(dict.fromkeys(line for p in parts for line in getattr(p, name))) for name in _LINES}
+        joined |= {name: tuple(dict.fromkeys(line for p in parts for line in getattr(p, name))) for name in _TEXTS}
         return cls(
             features=parts[0].features,
             simulated=any(p.simulated for p in parts),
@@ -128,7 +152,7 @@ class Dataset:
 
     def save(self, folder: Path) -> None:
         rest = {field.name: getattr(self, field.name) for field in fields(self)}
-        for name in _ARRAYS:
+        for name in self._arrays:
             np.save(folder / f"{name}.npy", rest.pop(name))
         for name in _NAMES:
             np.save(folder / f"{name}.npy", rest[name].codes)
@@ -139,16 +163,17 @@ class Dataset:
     def open(cls, folder: Path) -> "Dataset":
         """Memory-map what `save` wrote."""
         stored = json.loads((folder / "dataset.json").read_text(encoding="utf-8"))
-        stored |= {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in _ARRAYS}
+        arrays = _ARRAYS if "time" in stored else (*_ARRAYS, "time")  # the JSON has it as null, or not at all
+        stored |= {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in arrays}
         stored |= {name: Names(np.load(folder / f"{name}.npy"), tuple(stored[name])) for name in _NAMES}
-        stored |= {name: tuple(stored[name]) for name in _LINES}
+        stored |= {name: tuple(stored[name]) for name in _TEXTS}
         stored["features"] = tuple(Feature(f["name"], f["kind"], tuple(f["categories"])) for f in stored["features"])
         return cls(**stored)
 
 
 _ARRAYS = ("x", "length", "group", "split")
 _NAMES = ("label", "client", "origin")
-_LINES = ("details", "warnings")
+_TEXTS = ("details", "warnings", "classes")
 
 
 class Source(ABC):

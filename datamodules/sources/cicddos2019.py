@@ -114,10 +114,12 @@ class CICDDoS2019(Source):
     Args:
         path: The folder that holds the unpacked chunks of both days, itself or up to three folders down.
         window: How packets are cut into windows.
+        attack_types: Give each attack type a class of its own, in place of the one class `attack`.
     """
 
     path: str | None = None
     window: WindowSettings = field(default_factory=WindowSettings)
+    attack_types: bool = False
 
     def load(self, seed: int) -> Dataset:
         files = files_within(self.path or "", levels=4)
@@ -132,7 +134,8 @@ class CICDDoS2019(Source):
         captures = [Capture(tuple(chunks[day].values()), BENIGN, day.rules(), day.prefix) for day in DAYS]
         dealt = read_clients(captures, TABLE_1, self.window, seed)
         gaps = tuple(warning for day in DAYS for warning in _gap_warnings(day, chunks[day]))
-        return replace(dealt, warnings=gaps + dealt.warnings)
+        dealt = replace(dealt, warnings=gaps + dealt.warnings)
+        return dealt.with_attack_types() if self.attack_types else dealt
 
 
 def _chunks(day: Day, files: list[Path]) -> dict[int, Path]:

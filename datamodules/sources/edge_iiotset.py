@@ -49,15 +49,18 @@ class EdgeIIoTset(Source):
         path: The `Edge-IIoTset dataset` folder, or the folder that holds it. Left out, the built-in simulated plant
             takes its place.
         window: How packets are cut into windows.
+        attack_types: Give each attack type a class of its own, in place of the one class `attack`.
     """
 
     path: str | None = None
     window: WindowSettings = field(default_factory=WindowSettings)
+    attack_types: bool = False
 
     def load(self, seed: int) -> Dataset:
         simulated = self.path is None
         captures = _simulated_captures() if self.path is None else _official_captures(self.path)
-        return replace(read_clients(captures, TABLE_2, self.window, seed), simulated=simulated)
+        dealt = replace(read_clients(captures, TABLE_2, self.window, seed), simulated=simulated)
+        return dealt.with_attack_types() if self.attack_types else dealt
 
 
 def _simulated_captures() -> list[Capture]:

@@ -36,17 +36,27 @@ class FladWindows(Source):
 
     Args:
         path: A folder of client folders, or one client folder. A client folder holds one `*-train.hdf5`, one
-            `*-val.hdf5` and one `*-test.hdf5`.
+            `*-val.hdf5` and one `*-test.hdf5`. Or one file, which brings no split.
+        attack_types: Give each folder's attacks a class of their own, named after it. FLAD's have one type each.
     """
 
     path: str | None = None
+    attack_types: bool = False
 
     def load(self, seed: int) -> Dataset:
         if not self.path:
             raise UserError(f"No window files were named. Give --data.path, which must hold {_LAYOUT}.")
-        clients = _client_folders(Path(self.path).expanduser().resolve())
-        files = [(_only_file(folder, ending), split) for folder in clients for split, ending in _ENDINGS.items()]
-        return cached_dataset(["flad", files], [file for file, _ in files], lambda: _read_all(files))
+        path = Path(self.path).expanduser().resolve()
+        if path.is_file():
+            files = [(path, Split.UNDECIDED)]
+        else:
+            folders = _client_folders(path)
+            files = [(_only_file(folder, ending), split) for folder in folders for split, ending in _ENDINGS.items()]
+        dataset = cached_dataset(["flad", files], [file for file, _ in files], lambda: _read_all(files))
+        if not self.attack_types:
+            return dataset
+        types = Names(dataset.label.codes * (dataset.client.codes + 1), (BENIGN, *dataset.client.names))
+        return replace(dataset, label=Names.concatenate([types])).with_attack_types()
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -28,12 +28,14 @@ class SitesFile(Source):
         caps: The most windows that are sampled from one capture.
         simulated_episodes: For each client, so many slots of simulated floods and harmless traffic, mixed into its
             benign captures. They train and validate, and are never tested.
+        attack_types: Give each attack type a class of its own, in place of the one class `attack`.
     """
 
     path: str | None = None
     window: WindowSettings = field(default_factory=WindowSettings)
     caps: Caps = field(default_factory=Caps)
     simulated_episodes: int = 0
+    attack_types: bool = False
 
     def load(self, seed: int) -> Dataset:
         entries = self.entries()
@@ -46,7 +48,8 @@ class SitesFile(Source):
                     f"Correct its labels, or remove it. Its captures hold:\n\n" + "\n\n".join(files)
                 )
         doubts = (f"{self.path}: {doubt}" for doubt in _doubts(entries, dataset.label.names))
-        return replace(dataset, warnings=(*dataset.warnings, *doubts))
+        dataset = replace(dataset, warnings=(*dataset.warnings, *doubts))
+        return dataset.with_attack_types() if self.attack_types else dataset
 
     def additions(self, seed: int, backgrounds: bool = True) -> Dataset | None:
         """Without `backgrounds`, nothing in them comes from the captures."""
@@ -57,7 +60,8 @@ class SitesFile(Source):
         sites: dict[str, list[Capture]] = {}
         for entry in self.entries():
             sites.setdefault(entry.client, []).extend(entry.captures if backgrounds else ())
-        return Dataset.concatenate([mixed_windows(*site, self.window, count, seed) for site in sites.items()])
+        added = Dataset.concatenate([mixed_windows(*site, self.window, count, seed) for site in sites.items()])
+        return added.with_attack_types() if self.attack_types else added
 
     def captures(self) -> list[Capture]:
         return [capture for entry in self.entries() for capture in entry.captures]

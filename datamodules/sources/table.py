@@ -40,6 +40,7 @@ class Table(Source):
         text_encoding: The character encoding of text files.
         label_from: In place of label: each row's class is the name of its file, or of the folder that holds the file.
         client_from: In place of client_column: each file is a client, or each folder directly within path.
+        time_column: The column of the rows' times, for split.by. It is no feature. By default the first timestamp.
     """
 
     path: str | None = None
@@ -58,7 +59,11 @@ class Table(Source):
     text_encoding: str = "utf-8"
     label_from: Literal["file", "folder"] | None = None
     client_from: Literal["file", "folder"] | None = None
-    guesses_columns = True  # no setting
+    time_column: str | None = None
+    # No settings: they follow from a run's others, through `adapted`.
+    guesses_columns = True
+    reads_times = False
+    two_classes = False  # whether the model tells attack from benign alone, and so takes any label
 
     @property
     def names_clients(self) -> bool:
@@ -69,12 +74,22 @@ class Table(Source):
         return self._load(for_training=True)
 
     def for_model(self, path: str, encoder: TableEncoder, classes: Sequence[str]) -> Source:
-        """The source that reads `path` into a trained model's columns and class names, and warns of new categories."""
+        """The source that reads `path` into a trained model's columns and class names, and warns of new categories.
+
+        Other labels follow as further classes, and a row without one has the label "".
+        """
         columns, categorical = list(encoder.columns), list(encoder.categorical)
         numeric = [name for name in columns if name not in categorical]
         table = replace(self, columns=columns, categorical=categorical, numeric=numeric, keep=[], drop=[])
-        table = replace(table, path=path, test_path=None, client_column=None, client_from=None, classes=list(classes))
-        return _TableForModel(table, encoder)
+        table = replace(table, path=path, test_path=None, client_column=None, client_from=None)
+        table = table if self.two_classes else replace(table, classes=list(classes))
+        return _TableForModel(table.adapted(self.reads_times, self.two_classes), encoder)
+
+    def adapted(self, reads_times: bool, two_classes: bool) -> "Table":
+        """For a run that splits by time, or that tells attack from benign alone."""
+        table = copy(self)
+        table.reads_times, table.two_classes = reads_times, two_classes
+        return table
 
     def without_guesses(self) -> "Table":
         """No cell decides about a column: all are used, and hold numbers unless they are declared categorical."""
@@ -112,7 +127,8 @@ class Table(Source):
         held_out = {path.resolve() for path in tests}
         paths = [path for path in find_files(self.path, "data.path") if path.resolve() not in held_out]
         require(bool(paths), "data.test_path takes every file of data.path. Give it other files, or leave it out.")
-        key = [self, schema, for_training, self.guesses_columns, list(map(str, paths + tests))]
+        modes = [for_training, self.guesses_columns, self.reads_times, self.two_classes]
+        key = [self, schema, modes, list(map(str, paths + tests))]
         return cached_dataset(key, paths + tests, lambda: self._read(paths, tests, for_training))
 
     def _read(self, paths: list[Path], tests: list[Path], for_training: bool) -> Dataset:
@@ -127,11 +143,13 @@ class Table(Source):
 
     def _reader(self, first_file: TableFile, for_training: bool) -> TableReader:
         """With the stated schema or, unless the user chose the columns, with one that the file is recognised by."""
-        reader = TableReader(self, self.own_schema())
-        if not self.schema and not (for_training and self.columns) and (known := recognise(first_file.first_rows())):
+        reader = TableReader(self, self.own_schema(), for_training=for_training)
+        # A model of one shipped data set may be tried on its sibling, as one of KDD Cup 99 on NSL-KDD.
+        may_differ = not (self.schema or self.columns) if for_training else self.schema in (None, *shipped_schemas())
+        if may_differ and (known := recognise(first_file.first_rows())) and known[0] != self.schema:
             schema = self._relabelled(known[1])
             if for_training or schema.spells(self.columns, self.classes):  # as the model was trained
-                reader = TableReader(self, schema, recognised=known[0])
+                reader = TableReader(self, schema, known[0], for_training)
         require(
             bool(reader.schema.label or self.label_from),
             "Set --data.label to the column that holds the class, --data.label_from to file or folder, "

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedlightning.dataset import Dataset, Names, Split
-from fedlightning.errors import UserError
-from fedlightning.tables.features import after_guesses, as_features
+from fedlightning.errors import UserError, require
+from fedlightning.tables.cells import decimal_mark
+from fedlightning.tables.features import after_guesses, as_features, without_label_names
 from fedlightning.tables.files import TableFile, name_from_path
 from fedlightning.tables.labels import (
     blanks_as_benign,
@@ -21,8 +22,10 @@ from fedlightning.tables.labels import (
     without_unused,
 )
 from fedlightning.tables.names import find_columns, listed, name_key
-from fedlightning.tables.rows import FileRows, check_every_file_has, interpret, joined_column, origins
+from fedlightning.tables.rows import FileRows, check_every_file_has, interpret, joined_column, origins, renamed_cells
 from fedlightning.tables.schema import Schema, shipped_schemas
+from fedlightning.tables.sheet import Sheet
+from fedlightning.tables.times import read_times, time_columns
 
 if TYPE_CHECKING:
     from .table import Table
@@ -34,11 +37,15 @@ class TableReader:
 
     Attributes:
         recognised: the schema's name, if the first file's header chose it. Labels that it lacks are then classes too.
+        for_training: false for a trained model's rows, which need no times and may have any label. A blank one is "".
+        time_column: the one whose times are read, as the first file has it.
     """
 
     table: "Table"
     schema: Schema
     recognised: str | None = None
+    for_training: bool = True
+    time_column: str | None = None
     training_files: list[FileRows] = field(default_factory=list)
     test_files: list[FileRows] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -47,7 +54,10 @@ class TableReader:
         table, schema = self.table, self.schema
         client_column = None if is_test else table.client_column
         sheet = file.sheet(schema)
-        rows = interpret(file.path, sheet, schema, client_column, self._dropped(), self._declared(), table.decimal)
+        if table.reads_times and not self.training_files:
+            self.time_column = self._find_time_column(file.path, sheet)
+        dropped, time_column = self._dropped(), None if is_test else self.time_column
+        rows = interpret(file.path, sheet, schema, client_column, dropped, self._declared(), table.decimal, time_column)
         (self.test_files if is_test else self.training_files).append(rows)
         self.warnings += rows.warnings
 
@@ -62,10 +72,13 @@ class TableReader:
         is_test = origin.codes >= len(self.training_files)
         label, client = self._labels(files), self._clients()
         client = Names(np.append(client.codes, np.zeros(is_test.sum(), np.int32)), client.names)
+        if not self.for_training:
+            label = Names(np.where(label.codes < 0, len(label.names), label.codes), (*label.names, ""))
         used = self._usable_rows(label, client, is_test)
         label, origin, client, is_test = without_unused(label[used]), origin[used], client[used], is_test[used]
         client.codes[is_test] = client.codes[0]  # a test row is no client's, and must not make one up
-        self._check_classes(label, origin, is_test)
+        if self.for_training:
+            self._check_classes(label, origin, is_test)
 
         wanted = schema.keys(table.columns) or {key for file in self.training_files for key in file.columns}
         columns = {name: joined_column(files, key)[used] for key, name in names.items() if key in wanted}
@@ -73,6 +86,8 @@ class TableReader:
         protected = schema.keys(table.keep + table.columns + table.numeric + table.categorical + schema.keep)
         if not table.guesses_columns:
             protected, numeric = set(wanted), dict.fromkeys(wanted, True) | numeric
+        if table.two_classes and len(present(label, ~is_test)) == 1:
+            columns = without_label_names(columns, protected, warnings)
         columns = after_guesses(columns, protected, without_unused(label[~is_test]), ~is_test, warnings)
         check_every_file_has(columns, files)
         features, x = as_features(columns, numeric, ~is_test, warnings)
@@ -92,7 +107,38 @@ class TableReader:
             split=np.where(is_test, Split.GLOBAL_TEST, Split.UNDECIDED).astype(np.int8),
             details=tuple(details),
             warnings=tuple(warnings),
+            time=self._times(used),
         )
+
+    def _find_time_column(self, path: Path, sheet: Sheet) -> str | None:
+        table, cells = self.table, renamed_cells(sheet, self.schema, path)
+        if table.time_column:
+            named = self.schema.renamed(table.time_column)
+            return named if self.for_training or name_key(named) in map(name_key, cells) else None
+        found = time_columns(cells, sheet.decimal or table.decimal or decimal_mark(cells, sheet.separator, str(path)))
+        if not self.for_training:
+            return next(iter(found), None)
+        require(
+            bool(found),
+            f"split.by needs each row's time, but no column of {path} looks like a timestamp. "
+            "Name the column in data.time_column, or set split.by to random.",
+        )
+        others = f", not {listed(found[1:])}" if found[1:] else ""
+        self.warnings.append(f"The column {found[0]!r} gives the rows' times{others}; data.time_column names another")
+        return found[0]
+
+    def _times(self, used: np.ndarray) -> np.ndarray | None:
+        """The rows of `test_path` have their side, and need none."""
+        if not self.time_column:
+            return None
+        times, texts = np.full(len(used), np.nan), Names.concatenate([f.time for f in self.training_files if f.time])
+        try:
+            times[: len(texts.codes)] = read_times(texts, self.time_column)
+        except UserError:
+            if self.for_training:
+                raise
+            return None
+        return times[used]
 
     def _recognition_warning(self, left_out: Mapping[str, str]) -> str:
         found = f"{self.training_files[0].path} has the columns of {self.recognised}, and is read with that schema"
@@ -108,6 +154,7 @@ class TableReader:
         table, schema = self.table, self.schema
         wanted, unwanted = schema.keys(table.keep + table.columns), schema.keys(table.drop)
         reasons = {name_key(schema.renamed(name)): reason for name, reason in schema.drop.items()}
+        reasons |= dict.fromkeys(schema.keys(filter(None, [table.time_column])), "data.time_column")
         return {key: why for key, why in reasons.items() if key not in wanted} | dict.fromkeys(unwanted, "data.drop")
 
     def _column_names(self) -> dict[str, str]:
@@ -118,6 +165,8 @@ class TableReader:
             names |= {key: name for key, name in file.names.items() if key not in names}
         for setting in ("columns", "keep", "drop", "categorical", "numeric"):
             find_columns(map(schema.renamed, getattr(table, setting)), names.values(), f"{table.path}: data.{setting}")
+        if table.time_column and self.for_training:
+            find_columns([schema.renamed(table.time_column)], names.values(), f"{table.path}: data.time_column")
         # A shipped schema serves several releases, which lack one column or another; a user's may hold a slip.
         absent = [name for name in [*schema.drop, *schema.keep, *schema.categorical] if name_key(name) not in names]
         if absent and table.schema and table.schema not in shipped_schemas():
@@ -193,7 +242,11 @@ class TableReader:
     def _check_classes(self, label: Names, origin: Names, is_test: np.ndarray) -> None:
         for known, fault, remedy in (
             (self._allowed_classes() or label.names, "unknown", "Add it to the classes"),
-            (present(label, ~is_test), "untrained", "Add rows of it to data.path"),
+            (
+                label.names if self.table.two_classes else present(label, ~is_test),
+                "untrained",
+                "Add rows of it to data.path",
+            ),
         ):
             rows = np.isin(label.codes, [code for code, name in enumerate(label.names) if name not in known])
             if rows.any():

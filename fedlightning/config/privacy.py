@@ -9,7 +9,7 @@ import numpy as np
 from fedlightning.datamodules.clients import Clients
 from fedlightning.datamodules.shard import ClientShard
 from fedlightning.datamodules.sources import SitesFile, Table
-from fedlightning.dataset import WINDOW_CLASSES, Dataset, Source, Split
+from fedlightning.dataset import Dataset, Source, Split
 from fedlightning.errors import require
 from fedlightning.federation.ledger import Ledger
 from fedlightning.federation.privacy import Privacy
@@ -36,6 +36,7 @@ def require_compatible(settings: "Config") -> None:
         f"the strategy {name}, {no_scores}": strategy.replaces("assign") or strategy.replaces("review"),
         "finetune.epochs, as the rounds spend the whole budget": settings.finetune.epochs,
         "split.max_per_class, under which one sample would displace another": settings.split.max_per_class,
+        "split.by time, under which one sample would move others between the splits": settings.split.by != "random",
         "draws: by_position, under which one sample would move others between the splits": settings.draws != "by_name",
         "local.precision bfloat16, whose rounding would loosen the clipping": settings.local.precision != "float32",
         "a source with additions of its own, which may be made from real samples": own_additions,
@@ -67,7 +68,8 @@ def privacy_of_clients(settings: "Config", clients: Clients, shards: list[Client
     """Each has an empty ledger, and expects to train in every round."""
     data, privacy, window = clients.dataset, settings.privacy, getattr(settings.data, "window", None)
     assert privacy.epsilon is not None
-    classes, public_windows = WINDOW_CLASSES if data.windows else _stated_classes(settings.data), None
+    classes = clients.classes if data.windows or data.classes else _stated_classes(settings.data)
+    public_windows = None
     if isinstance(window, WindowSettings) and data.features == window.features:
         public_windows = mixed_windows("public", [], window, _PUBLIC_EPISODES, seed=0)
     elif data.input_shape is None:

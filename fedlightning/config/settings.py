@@ -11,6 +11,7 @@ from lightning import LightningModule
 from lightning.fabric.loggers import Logger
 from lightning.pytorch.callbacks import Callback as TrainerCallback
 
+from fedlightning.config.benign_only import require_fit_for_benign_only, require_fitting_model
 from fedlightning.config.privacy import (
     privacy_of_clients,
     public_additions,
@@ -32,7 +33,7 @@ from fedlightning.federation.privacy import PrivacySettings
 from fedlightning.federation.progress import Callback, Progress
 from fedlightning.federation.server import BestBy, Server, ServerState
 from fedlightning.federation.uploads import UploadSettings
-from fedlightning.models import Classifier
+from fedlightning.models import Autoencoder, Classifier
 from fedlightning.models.lightning_module import as_classifier
 from fedlightning.models.references import ReferenceName
 from fedlightning.seeds import Purpose, torch_seed
@@ -75,7 +76,7 @@ class Config:
         patience: End the run when this many rounds have not raised the score of `best_by`.
         participation: The share of the clients that trains in a round.
         best_by: The validation score that picks the best round: the mean of the clients' balanced accuracies or
-            F1, or the accuracy or F1 of their samples pooled.
+            F1, or the accuracy or F1 of their samples pooled. An autoencoder's is benign_error: the lowest threshold.
         accelerator: With auto, GPUs if there are any.
         devices: GPUs or CPU processes. With auto, as many as there are and a round can use.
         threads: Threads in each process. Results on a CPU depend on this, and not on devices.
@@ -143,6 +144,12 @@ class Config:
         for name, count in {"devices": self.devices, "threads": self.threads, "stack": self.stack}.items():
             fits = count == "auto" or 1 <= int(count) <= _MAX_PROCESSES
             require(fits, f"{name} is {count}; it must lie between 1 and {_MAX_PROCESSES}.")
+        require_fit_for_benign_only(self)
+        if self.split.benign_only:
+            object.__setattr__(self, "encoding", replace(self.encoding, novelties=True))
+        if isinstance(self.data, Table):
+            two_classes = self.split.benign_only or self.control.unseen_attack is not None
+            object.__setattr__(self, "data", self.data.adapted(self.split.by != "random", two_classes))
         if self.privacy.epsilon:
             require_compatible(self)
             if isinstance(self.data, Table):
@@ -153,6 +160,7 @@ class Config:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(torch_seed(self.seed, Purpose.INITIAL_WEIGHTS))
             model = as_classifier(self.model(shape, classes), shape, classes).cpu()
+        require_fitting_model(self, model)
         if self.privacy.epsilon:
             replace_batch_norm(model)
         require(
@@ -172,7 +180,8 @@ class Config:
         progress = Progress(
             ServerState(state, state, state), plan.repays_compiling if self.compile == "auto" else self.compile
         )
-        return Server(backend, strategy, plan, self.local, self.best_by, self.patience), progress
+        rate = agreement.model.false_positive_rate if isinstance(agreement.model, Autoencoder) else None
+        return Server(backend, strategy, plan, self.local, self.best_by, self.patience, rate), progress
 
     @property
     def trainer_callbacks(self) -> list[TrainerCallback]:

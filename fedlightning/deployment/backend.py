@@ -37,8 +37,8 @@ from fedlightning.strategies import ModelState, Update
 log = logging.getLogger(__name__)
 
 # A request's number follows from its place in the run, so a restarted coordinator asks the same under the same number.
-_FIRST_ROUND, _NUMBERS_IN_A_ROUND = 10, 4
-_TRAIN, _WEIGH, _EVALUATE, _TEST = range(_NUMBERS_IN_A_ROUND)
+_FIRST_ROUND = 10
+_TRAIN, _WEIGH, _TALLY, _EVALUATE, _TEST = range(5)
 
 
 class Stopped(UserError):
@@ -51,6 +51,7 @@ class SitesBackend(Backend):
     Attributes:
         notices: What goes to every site with the next request, and needs no answer.
         weighs_by_loss: Whether a round first sums the losses, for the sites' weights.
+        sets_threshold: Whether a round takes one more trip, for `tally`.
     """
 
     loss_names: Sequence[str]
@@ -60,7 +61,7 @@ class SitesBackend(Backend):
     ) -> None:
         self.link, self.names, self.journal = link, names, journal
         self.quorum, self.wait_seconds = quorum, wait_seconds
-        self.masked, self.weighs_by_loss = False, False
+        self.masked, self.weighs_by_loss, self.sets_threshold = False, False, False
         self.notices: list[Any] = []
         self.introductions: list[Introduction] = []
         self._number, self._ahead = 0, dict[int, Train]()
@@ -129,6 +130,10 @@ class SitesBackend(Backend):
             self._trained_ahead = {site: entries[1] for site, entries in answers.items() if len(entries) > 1}
         self._ahead = {}
         return self._tallies({site: entries[0] for site, entries in answers.items()})[1]
+
+    def tally(self, request: Evaluate, round_number: int) -> Tally:
+        answers = self._exchange_in(round_number, _TALLY, {site: [request] for site in range(len(self.names))})
+        return self._tallies({site: entries[0] for site, entries in answers.items()})[0]
 
     def finish(
         self, last_round: int, tests: Sequence[Evaluate], finishes: Sequence[Finish]
@@ -207,10 +212,11 @@ class SitesBackend(Backend):
         return False
 
     def _exchange_in(self, round_number: int, phase: int, items: Mapping[int, list[Any]]) -> dict[int, list[Any]]:
-        number = _FIRST_ROUND + round_number * _NUMBERS_IN_A_ROUND + phase
+        phases = [_TRAIN, _WEIGH, *([_TALLY] if self.sets_threshold else []), _EVALUATE, _TEST]
+        number = _FIRST_ROUND + round_number * len(phases) + phases.index(phase)
         quorum = None if self.quorum is None or self.notices else min(self.quorum, len(items))
         answers = self._exchange(number, items, quorum)
-        for old in range(max(_FIRST_ROUND, number - 3 * _NUMBERS_IN_A_ROUND), number - 2 * _NUMBERS_IN_A_ROUND):
+        for old in range(max(_FIRST_ROUND, number - 3 * len(phases)), number - 2 * len(phases)):
             self._path(old).unlink(missing_ok=True)
         return answers
 

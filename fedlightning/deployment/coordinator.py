@@ -170,6 +170,7 @@ def _set_up(
         "count. Leave out the quorum.",
     )
     backend.loss_names, backend.weighs_by_loss = agreement.model.loss_names, server.strategy.weighs_by_loss
+    backend.sets_threshold = server.false_positive_rate is not None
     backend.sends_ahead = not any(step.personalises for step in steps)  # those must know the best round as they train
     backend.notices.append(Begin(progress.compiled, server.plan.batch_size))
     if checkpoint := last_checkpoint(run):
@@ -219,7 +220,9 @@ def _test(settings: Config, backend: SitesBackend, server: Server, agreement: Ag
         tested, validated = (AttackOdds.of_bins(each, classes.index(benign)) for each in (tally, validation))
         scores["recall_at_false_positives"] = [tested.reached(point) for point in validated.thresholds()]
     if agreement.description.kind == "windows":
-        scores["validation_attack_scores"] = validation.percentiles(1)
+        # The odds against the first class, benign, among the samples of all others.
+        against_benign = validation._replace(histograms=[validation.histograms[0][::-1, ::-1]])
+        scores["validation_attack_scores"] = against_benign.percentiles(0)
     if privacy := backend.privacy():
         scores["privacy"] = privacy
     return scores

@@ -13,7 +13,7 @@ import numpy as np
 from fedlightning.api import announce
 from fedlightning.config.settings import Config
 from fedlightning.datamodules.sources import Table
-from fedlightning.dataset import Split
+from fedlightning.dataset import WINDOW_CLASSES, Split
 from fedlightning.deployment import sums
 from fedlightning.deployment.ledger import SiteLedger
 from fedlightning.deployment.protocol import Begin, Finish, Introduction, Masking, Round, ToMask, Weigh
@@ -149,7 +149,7 @@ class Site:
             *(getattr(source, "classes", None) or ()),
             *(source.own_schema().classes if isinstance(source, Table) else ()),
         ]
-        public = description.kind == "windows" or set(map(class_key, description.classes)) <= set(
+        public = description.classes == WINDOW_CLASSES or set(map(class_key, description.classes)) <= set(
             map(class_key, listed)
         )
         return columns if public else [CLASSES, *columns]

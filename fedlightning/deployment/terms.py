@@ -16,7 +16,7 @@ from fedlightning.tables.schema import shipped_schemas
 _GROUPS = ("data", "model", "strategy", "split", "encoding", "local", "finetune", "privacy", "upload")
 _SHARED = (*_GROUPS, "name", "seed", "rounds", "patience", "participation", "best_by")
 _SITE_FLAGS = ("data", "privacy", "accelerator", "devices", "threads", "compile")
-_SAME_WINDOWS = ("data.window.packets", "data.window.slot_seconds", "data.window.context")
+_SAME_WINDOWS = ("data.window.packets", "data.window.slot_seconds", "data.window.context", "data.attack_types")
 
 
 def shared_settings(resolved: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fedlightning.dataset import HARMLESS_LABELS
+from fedlightning.dataset import HARMLESS_LABELS, WINDOW_CLASSES
 from fedlightning.detection.detector import LEAST_THRESHOLD, Manifest
 from fedlightning.display import best_validation
 
@@ -40,14 +40,17 @@ class Validation:
         return cls(recall, false_positive_rate, attack_scores=percentiles)
 
     @classmethod
-    def of_metrics(cls, metrics: dict[str, Any], manifest: Manifest) -> "Validation":
-        """From what the run stored about its global model. For a table, that is means over the classes alone."""
+    def of_metrics(cls, metrics: dict[str, Any], manifest: Manifest, benign_only: bool = False) -> "Validation":
+        """From what the run stored about its global model. For a table's classes, that is means over them alone."""
         stored = best_validation(metrics)
         false_positive_rate = stored.get("false_positive_rate")
-        if manifest.table is None:
+        two_classes = tuple(manifest.classes) == WINDOW_CLASSES
+        if manifest.table is None or benign_only:
             labels = {label for counts in metrics["training"].values() for label in counts if counts[label]}
             scores = metrics.get("validation_attack_scores", [])
-            return cls(stored.get("recall"), false_positive_rate, labels <= set(HARMLESS_LABELS), scores)
+            flagged = float(np.mean(np.array(scores) >= LEAST_THRESHOLD)) if scores else None  # to the nearest 1%
+            recall = stored.get("recall") if two_classes else flagged
+            return cls(recall, false_positive_rate, labels <= set(HARMLESS_LABELS) and not benign_only, scores)
         if not stored:
             return cls()
         mean_recall = stored["balanced_accuracy"]

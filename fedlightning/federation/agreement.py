@@ -12,7 +12,7 @@ from fedlightning.errors import UserError, require
 from fedlightning.federation.backend import Backend
 from fedlightning.federation.encoders import ENCODERS, encoder_from_state
 from fedlightning.federation.messages import Description, Setup, Summarise
-from fedlightning.models import Classifier
+from fedlightning.models import Autoencoder, Classifier
 from fedlightning.tables.encoding import TableEncoding
 from fedlightning.tables.labels import class_key
 from fedlightning.tables.names import listed, name_key, natural_order
@@ -74,10 +74,13 @@ def set_up_model(model: Classifier, setup: Setup, class_balance: float) -> None:
 
 
 def require_two_classes(agreement: Agreement) -> None:
-    trained = np.flatnonzero(agreement.setup.class_counts)
+    if isinstance(agreement.model, Autoencoder):
+        return
+    trained, windows = np.flatnonzero(agreement.setup.class_counts), agreement.description.kind == "windows"
     remedy = "Give at least one client samples of another"
-    if agreement.description.kind == "windows":
+    if windows:
         remedy += "; or use --config plant, which mixes simulated floods into a sites file"
+    remedy += f"; or learn benign samples alone, with --config autoencoder_{'sites' if windows else 'table'}"
     require(
         len(trained) > 1,
         f"Every training sample is of the class {agreement.setup.classes[trained[0]]!r}, which leaves nothing to "

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedlightning.datamodules.shard import ClientShard, targets
-from fedlightning.dataset import Dataset, Split
+from fedlightning.dataset import WINDOW_CLASSES, Dataset, Split
 from fedlightning.errors import require
 from fedlightning.federation.encoders import ENCODERS
 from fedlightning.federation.ledger import LEAST_EPSILON, Ledger, sample_unit
@@ -119,7 +119,7 @@ class Privacy:
     def summarise_encoded(self, model: Classifier) -> Tensor:
         if (windows := self.public_windows) is None:
             return model.summarise(torch.zeros(0, *model.shape), torch.zeros(0, dtype=torch.int64))
-        x, y = self.shard.encoder(windows), targets(windows.label, model.classes, windows=True)
+        x, y = self.shard.encoder(windows), targets(windows.label, WINDOW_CLASSES, windows=True)
         return model.summarise(torch.from_numpy(x), torch.from_numpy(y))
 
     def class_counts(self) -> np.ndarray:

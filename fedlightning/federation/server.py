@@ -10,12 +10,13 @@ from fedlightning.dataset import Split
 from fedlightning.federation.backend import Backend, Delivery, Evaluation
 from fedlightning.federation.messages import Evaluate, Train
 from fedlightning.federation.plan import Plan
+from fedlightning.models.autoencoder import THRESHOLD, threshold_shift
 from fedlightning.models.metrics import Scores
 from fedlightning.strategies import ModelState, Strategy, Update, Validation
 from fedlightning.strategies.state import restore_state, stored_state
 from fedlightning.training.settings import Finetune, LocalSettings
 
-BestBy = Literal["client_balanced_accuracy", "client_f1", "accuracy", "f1"]
+BestBy = Literal["client_balanced_accuracy", "client_f1", "accuracy", "f1", "benign_error"]
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,10 @@ class RoundResult(NamedTuple):
 
 @dataclass(frozen=True)
 class Server:
-    """`patience` ends the run so many rounds after the score of `best_by` last rose."""
+    """`patience` ends the run so many rounds after the score of `best_by` last rose.
+
+    With an autoencoder's `false_positive_rate`, each aggregated model gets its threshold.
+    """
 
     backend: Backend
     strategy: Strategy
@@ -61,6 +65,7 @@ class Server:
     local: LocalSettings
     best_by: BestBy = "client_balanced_accuracy"
     patience: int | None = None
+    false_positive_rate: float | None = None
 
     def train_round(self, state: ServerState, scores: Mapping[str, Scores]) -> tuple[ServerState, RoundResult]:
         """The chosen clients train the global model, and the strategy aggregates their updates.
@@ -76,7 +81,7 @@ class Server:
         if finite:
             self.strategy.review(list(finite.values()), self._validate_model)
             model, figures = self.strategy.aggregate(state.current, state.previous, list(finite.values()))
-            state = replace(state, current=model, previous=state.current)
+            state = replace(state, current=self._with_threshold(model, state), previous=state.current)
         state = replace(state, round=state.round + 1, strategy=stored_state(self.strategy))
         return state, RoundResult(delivery, finite, {name: values.tolist() for name, values in figures.items()})
 
@@ -88,7 +93,7 @@ class Server:
 
     def keep_if_best(self, state: ServerState, validation: Evaluation) -> ServerState:
         """Without validation samples, the last round is the best."""
-        standing = self._standing(validation)
+        standing = self._standing(state, validation)
         if standing and standing <= state.best_standing:
             return state
         improved = not standing or standing[:1] > state.best_standing[:1]
@@ -141,8 +146,19 @@ class Server:
         answered = {client: name for client, name in enumerate(self.backend.names) if name in found.clients}
         return Validation(found.pooled, {client: found.clients[name] for client, name in answered.items()})
 
-    def _standing(self, validation: Evaluation) -> list[float]:
-        """The greater the better: the score, then the lower loss."""
+    def _with_threshold(self, model: ModelState, before: ServerState) -> ModelState:
+        """The clients count from the last round's threshold, as the bins are finest there."""
+        if self.false_positive_rate is None:
+            return model
+        last = before.current.buffers[THRESHOLD]
+        request = Evaluate(Split.VALIDATION, model._replace(buffers=model.buffers | {THRESHOLD: last}))
+        shift = threshold_shift(self.backend.tally(request, before.round + 1), self.false_positive_rate)
+        return model._replace(buffers=model.buffers | {THRESHOLD: last + shift})
+
+    def _standing(self, state: ServerState, validation: Evaluation) -> list[float]:
+        """The greater the better: the score, then the lower loss. Or the lower threshold, then the later round."""
+        if self.best_by == "benign_error":
+            return [-float(state.current.buffers[THRESHOLD]), state.round]
         if not validation.pooled["samples"]:
             return []
         scores = validation.client_means if self.best_by.startswith("client_") else validation.pooled

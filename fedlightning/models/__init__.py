@@ -1,5 +1,6 @@
 """Plain networks, each under a thin LightningModule with torchmetrics."""
 
+from fedlightning.models.autoencoder import Autoencoder
 from fedlightning.models.classifier import Batch, Classifier
 from fedlightning.models.feddynst import FedDynST
 from fedlightning.models.floodnet import FloodNet
@@ -12,6 +13,7 @@ __all__ = [
     "LSTM",
     "MLP",
     "RNN",
+    "Autoencoder",
     "Batch",
     "Classifier",
     "FedDDoS",

@@ -89,7 +89,7 @@ def export(
 def _validate(trained: TrainedRun, detector: Detector, metrics: dict[str, Any], client: str | None) -> Validation:
     """A run stores its validation recall of attacks for a global model of windows alone. Others are scored here."""
     manifest = detector.manifest
-    stored = Validation.of_metrics(metrics, manifest)
+    stored = Validation.of_metrics(metrics, manifest, trained.settings.split.benign_only)
     if manifest.table is None and client is None:
         return stored
     clients = _original_clients(trained)

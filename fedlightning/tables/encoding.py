@@ -37,11 +37,14 @@ class TableEncoding:
         categories: `one_hot` gives each category an input; `code` gives each column one standardised number.
         max_categories: How many of a column's most frequent categories are told apart; rarer ones count as one.
             By default 16 for `one_hot` and 1,000 for `code`.
+        novelties: Keep the columns that never vary in training, and let an unseen category stand out, in place of
+            being neutral. Training on benign rows alone always does so.
     """
 
     scaling: Literal["log", "rank"] = "log"
     categories: Literal["one_hot", "code"] = "one_hot"
     max_categories: int | None = None
+    novelties: bool = False
 
     def __post_init__(self) -> None:
         if self.scaling not in ("log", "rank") or self.categories not in ("one_hot", "code"):
@@ -66,12 +69,12 @@ class _NumberRule:
     ranks: list[float]
 
     @classmethod
-    def fit(cls, name: str, summary: NumberSummary) -> "_NumberRule":
+    def fit(cls, name: str, summary: NumberSummary, keeps_constant: bool = False) -> "_NumberRule":
         deviation = float(summary.moments.deviation)
         quantiles = summary.quantiles
         return cls(
             name,
-            varies=deviation > 0 or summary.infinite > 0,
+            varies=deviation > 0 or summary.infinite > 0 or keeps_constant,
             flags_missing=summary.missing > 0 and int(summary.moments.count) + summary.infinite > 0,
             mean=float(summary.moments.mean),
             scale=deviation or 1.0,
@@ -108,6 +111,7 @@ class _CategoryRule:
         shares: each category's share of the training rows. Empty in an encoder that was stored without them.
         rare: checksums of the rarer categories, whose texts an exported model should not take along.
         hashed: no client has told any category, so a checksum picks each one's input.
+        marks_unseen: an unseen category is not neutral, but sets the last input to the bound.
     """
 
     name: str
@@ -119,6 +123,7 @@ class _CategoryRule:
     shares: list[float] = field(default_factory=list)
     rare: list[int] = field(default_factory=list)
     hashed: bool = False
+    marks_unseen: bool = False
 
     @classmethod
     def fit(cls, name: str, counts: Counter[str], settings: TableEncoding) -> "_CategoryRule":
@@ -135,18 +140,21 @@ class _CategoryRule:
         # Clipping would merge the rare codes, so the scale widens until all of them lie within the bound.
         scale = max(deviation, mean / BOUND, (len(kept) - mean) / BOUND)
         width = 0 if len(ordered) == 1 else len(kept) if one_hot else 1
-        shares = (np.array(rows[:limit]) / sum(rows)).tolist()
-        return cls(name, kept, one_hot, width, mean, scale, shares, sorted(map(_checksum, ordered[limit:])))
+        shares, rare = (np.array(rows[:limit]) / sum(rows)).tolist(), sorted(map(_checksum, ordered[limit:]))
+        return cls(
+            name, kept, one_hot, width + settings.novelties, mean, scale, shares, rare, False, settings.novelties
+        )
 
     def encode(self, cells: np.ndarray, feature: Feature, out: np.ndarray) -> None:
         names, which = _distinct_categories(cells, feature)
         codes = np.array(list(map(self.code, names)), np.int32)
+        unseen, width = codes == _UNSEEN, self.width - self.marks_unseen
         if self.one_hot:
-            inputs = np.where(
-                codes == _UNSEEN, self._shares[: self.width, None], codes == np.arange(self.width)[:, None]
-            )
+            inputs = np.where(unseen, self._shares[:width, None], codes == np.arange(width)[:, None])
         else:
-            inputs = np.where(codes == _UNSEEN, 0, (codes - self.mean) / self.scale)[None]
+            inputs = np.where(unseen, 0, (codes - self.mean) / self.scale)[None][:width]
+        if self.marks_unseen:
+            inputs = np.concatenate([inputs, BOUND * unseen[None]])
         out[:] = inputs.astype(np.float32)[:, which]
 
     def code(self, category: str) -> int:
@@ -209,7 +217,7 @@ class TableEncoder:
             tuple(
                 _CategoryRule.fit(feature.name, _total(parts), settings)
                 if feature.kind == "category"
-                else _NumberRule.fit(feature.name, NumberSummary.merge(parts))
+                else _NumberRule.fit(feature.name, NumberSummary.merge(parts), settings.novelties)
                 for feature, parts in zip(features, zip(*summaries, strict=True), strict=True)
             )
         )
@@ -270,7 +278,7 @@ class TableEncoder:
             names, which = _distinct_categories(np.asarray(dataset.x[:, source]), dataset.features[source])
             rows = Counter(dict(zip(names, np.bincount(which).tolist(), strict=True)))
             unseen = [name for name, _ in rows.most_common() if rule.code(name) == _UNSEEN]
-            effect = "is unseen in training, and counts as neutral"
+            effect = f"is unseen in training, and counts as {'unusual' if rule.marks_unseen else 'neutral'}"
             if not unseen and not rule.shares:
                 unseen = [name for name, _ in rows.most_common() if rule.code(name) == len(rule.categories)]
                 effect = "was rare or unseen in training, and counts as rare. Train again to make unseen ones neutral"

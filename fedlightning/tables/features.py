@@ -7,7 +7,7 @@ import numpy as np
 from fedlightning.dataset import Feature, Names
 from fedlightning.errors import UserError
 from fedlightning.tables.cells import Column
-from fedlightning.tables.guesses import MAX_CATEGORIES, looks_like_numbers, reason_to_leave_out
+from fedlightning.tables.guesses import MAX_CATEGORIES, looks_like_numbers, named_like_label, reason_to_leave_out
 from fedlightning.tables.names import listed, name_key
 
 
@@ -29,6 +29,16 @@ def after_guesses(
     if guessed:
         warnings.append(explanation)
     return kept
+
+
+def without_label_names(
+    columns: Mapping[str, Column], protected: Collection[str], warnings: list[str]
+) -> dict[str, Column]:
+    """In rows of one class, only its name can give a copy of the label away."""
+    copies = [name for name in columns if named_like_label(name) and name_key(name) not in protected]
+    if copies:
+        warnings.append(f"Left out what is named like a label: {listed(copies)}. Name a column in data.keep to use it")
+    return {name: column for name, column in columns.items() if name not in copies}
 
 
 def as_features(

@@ -35,10 +35,10 @@ _ENOUGH_CLASS_ROWS = 5
 
 def reason_to_leave_out(name: str, column: Column, label: Names) -> str | None:
     """What the column looks like, if that is no feature."""
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()) or [""]
+    words = _words(name)
     if _mostly(_ADDRESS.fullmatch, column):
         return "an address"
-    if _mostly(_MOMENT.search, column) or _counts_time(words, column):
+    if holds_times(name, column):
         return "a timestamp"
     if _identifies(words, column):
         return "an identifier"
@@ -47,9 +47,21 @@ def reason_to_leave_out(name: str, column: Column, label: Names) -> str | None:
     return None
 
 
+def holds_times(name: str, column: Column) -> bool:
+    return _mostly(_MOMENT.search, column) or _counts_time(_words(name), column)
+
+
+def named_like_label(name: str) -> bool:
+    return any(map(_LABEL_NAME.search, _words(name)))
+
+
 def looks_like_numbers(column: Column) -> bool:
     """Whether a column's words are mostly numbers with a unit, a currency or the other decimal mark."""
     return len(column.words) > 2 and _mostly(_QUANTITY.fullmatch, column)
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()) or [""]
 
 
 def _mostly(matches: Callable[[str], object], column: Column) -> bool:

@@ -26,6 +26,7 @@ class FileRows:
         columns: those that may become features.
         label: the label column's texts, if there is one.
         client: the client column's texts, if there is one.
+        time: the time column's texts, if they are asked for.
     """
 
     path: Path
@@ -36,6 +37,7 @@ class FileRows:
     client: Names | None
     categorical: frozenset[str]
     warnings: tuple[str, ...]
+    time: Names | None = None
 
     def __len__(self) -> int:
         return self.rows
@@ -49,6 +51,7 @@ def interpret(
     unwanted: Collection[str],
     numeric: Mapping[str, bool],
     mark: DecimalMark | None,
+    time_column: str | None = None,
 ) -> FileRows:
     """Read the cells of all columns but the label, the client and those whose key is `unwanted`."""
     cells = renamed_cells(sheet, schema, path)
@@ -62,6 +65,7 @@ def interpret(
     client = None
     if client_column:
         client = _texts(cells.pop(*find_columns([client_column], cells, f"{path}: data.client_column")))
+    time = _texts(cells[find_columns([time_column], cells, f"{path}: data.time_column")[0]]) if time_column else None
     categorical = frozenset(schema.keys(sheet.categorical))
     numeric = {**dict.fromkeys(categorical, False), **numeric}
     cells = {name: texts for name, texts in cells.items() if name_key(name) not in unwanted}
@@ -72,8 +76,9 @@ def interpret(
     if skipped.any():
         columns = {key: column[~skipped] for key, column in columns.items()}
         rows, label, client = rows - int(skipped.sum()), label and label[~skipped], client and client[~skipped]
+        time = time and time[~skipped]
         warnings.append(skipped_warning(path, skipped))
-    return FileRows(path, names, columns, rows, label, client, categorical, tuple(warnings))
+    return FileRows(path, names, columns, rows, label, client, categorical, tuple(warnings), time)
 
 
 def renamed_cells(sheet: Sheet, schema: Schema, path: Path) -> dict[str, pa.DictionaryArray]:

@@ -143,9 +143,10 @@ def test_another_file_is_read_as_the_model_needs_it(tmp_path):
     other = source.for_model(write(tmp_path / "other.csv", text), encoder, training.label.names).load(0)
     assert other.label.names == ("DoS",)
     np.testing.assert_array_equal(encoder(other)[0], encoder(training)[0])
-    for broken, message in ((text.replace("Proto", "p"), "'proto'"), (text + "worm,1,1,1,1", "unknown label 'worm'")):
-        with pytest.raises(UserError, match=message):
-            source.for_model(write(tmp_path / "other.csv", broken), encoder, training.label.names).load(0)
+    more = source.for_model(write(tmp_path / "other.csv", text + "worm,1,1,1,1\n,1,1,1,1"), encoder, ["DoS"]).load(0)
+    assert [more.label.names[code] for code in more.label.codes[-3:]] == ["DoS", "worm", ""]
+    with pytest.raises(UserError, match="'proto'"):
+        source.for_model(write(tmp_path / "other.csv", text.replace("Proto", "p")), encoder, ["DoS"]).load(0)
 
 
 def test_the_cache_follows_the_file_and_the_schema(tmp_path):

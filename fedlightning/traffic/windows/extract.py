@@ -169,6 +169,7 @@ def as_dataset(rows: np.ndarray, x: np.ndarray, labels: tuple[str, ...], name: s
         length=rows["held"].astype(np.int16),
         group=rows["flow"].astype(np.int64),
         split=np.full(len(x), Split.UNDECIDED, np.int8),
+        time=rows["first_ns"] / SECOND_NS,
     )
 
 
