@@ -3,9 +3,9 @@
 from fedlightning.federation.progress import Callback
 
 from .checkpoints import Checkpoints
-from .devices import DeviceLog
 from .progress import ProgressLines
+from .round_logs import DeviceLog, WeightLog
 from .scalars import Tags, ToLogger
 from .tensorboard import TensorBoard
 
-__all__ = ["Callback", "Checkpoints", "DeviceLog", "ProgressLines", "Tags", "TensorBoard", "ToLogger"]
+__all__ = ["Callback", "Checkpoints", "DeviceLog", "ProgressLines", "Tags", "TensorBoard", "ToLogger", "WeightLog"]

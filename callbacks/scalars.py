@@ -20,10 +20,15 @@ class Tags:
     clients: Sequence[str]  # that get curves of their own
     simulated: bool
     added: bool
+    weights: bool = True  # whether the strategy's figures are single clients', and not those of a sum's stand-ins
 
     def of(self, group: str, name: str) -> str:
         partly = "partly-simulated-" if self.added and group.endswith("validation") else ""
         return f"{'simulated-' if self.simulated else partly}{group}/{name}"
+
+    def leading(self, name: str) -> str:
+        """In the group that TensorBoard shows first."""
+        return self.of("Convergence, partly simulated" if self.added and not self.simulated else "Convergence", name)
 
 
 class Scalars(Callback, ABC):
@@ -37,7 +42,7 @@ class Scalars(Callback, ABC):
         self._write_groups(self._groups(report), progress.round)
 
     def on_fit_end(self, metrics: dict[str, Any]) -> None:
-        self._write_groups([("test", metrics["test"], "")], metrics["rounds"])
+        self._write_groups([("test", metrics["test"], "")], metrics["best_round"])
 
     def _groups(self, report: RoundReport) -> Iterator[Group]:
         yield "validation", report.validation.pooled, ""

@@ -1,63 +1,115 @@
-"""Curves by round, and pictures of the data, for TensorBoard."""
+"""Curves by round, and pictures of the data, for TensorBoard.
 
+TensorBoard sorts tags with capitals first, and has room for two charts on its first screen. So `Convergence/Five
+scores` and `Convergence/Loss` lead. A chart draws a line for each folder of events, so each of the five has a folder.
+"""
+
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
-from tensorboard.compat.proto.summary_pb2 import Summary
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.plugins.custom_scalar import layout_pb2, metadata
 
+from fedlightning.display import SCORES, shown_loss
 from fedlightning.federation.plan import Plan
-from fedlightning.federation.progress import Progress
+from fedlightning.federation.progress import Progress, RoundReport
+from fedlightning.runs.folder import RunFolder
+from fedlightning.runs.weights import CLIENTS_BY_NAME, read_weights
 
+from .events import EventFile
 from .pictures import heat_map
 from .scalars import Scalars, Tags
 
+_FIVE_SCORES = ("accuracy", "precision", "recall", "f1", "auc")
+_ROUNDS_DRAWN = 500
+_FIGURE_TITLES = {"share": "Share of the mean", "A": "A: agreement", "L": "L: low loss", "Q": "Q: quality"}
+
 
 class TensorBoard(Scalars):
-    """The step is the round. `matrices`, by title, are drawn once; without any, nothing is drawn."""
+    """The step is the round. `matrices`, by title, are drawn once.
+
+    Without any, as in a study's many runs, nothing is drawn and the five scores get no folders.
+    """
 
     def __init__(self, tags: Tags, folder: Path, matrices: Mapping[str, pd.DataFrame]) -> None:
         super().__init__(tags)
-        self.folder, self.matrices = folder, matrices
+        self.run, self.matrices = RunFolder(folder), matrices
+        self.figures: list[str] = []  # the strategy's, which have their charts
 
     def on_fit_start(self, plan: Plan, progress: Progress) -> None:
-        # `purge_step` hides what a killed run logged after its last checkpoint.
-        self.writer = SummaryWriter(str(self.folder), purge_step=progress.round + 1 if progress.round else 0)
-        self.first_round = progress.round
+        self.resumed_after, first_round = progress.round, progress.round + 1 if progress.round else 0
+        self.events, self.crowd = EventFile(self.run.path, first_round), len(plan.samples) > CLIENTS_BY_NAME
+        self.score_events = {
+            key: EventFile(self.run.path / "scores" / SCORES[key], first_round) for key in _FIVE_SCORES if self.matrices
+        }
         if progress.round == 0:
             for title, matrix in self.matrices.items():
                 self._draw("data", title, matrix, 0)
 
     def write(self, values: dict[str, float], round_number: int) -> None:
-        """A round's values as one event: an event for each would take longer than a round of small clients."""
-        summary = Summary()
-        for tag, value in values.items():
-            summary.value.add(tag=tag, simple_value=value)
-        assert self.writer.file_writer
-        self.writer.file_writer.add_summary(summary, round_number)
-        self.writer.flush()
+        self.events.scalars(values, round_number)
+
+    def on_round_end(self, progress: Progress, report: RoundReport) -> None:
+        super().on_round_end(progress, report)
+        scores = {key: value for key in _FIVE_SCORES if (value := report.validation.pooled.get(key)) is not None}
+        losses = {"Loss": shown_loss(report.losses), "validation loss": report.validation.pooled.get("loss")}
+        leading = {self.tags.leading(name): value for name, value in (scores | losses).items() if value is not None}
+        self.write(leading, progress.round)
+        for key in scores.keys() & self.score_events.keys():
+            self.score_events[key].scalars({self.tags.leading("Five scores"): scores[key]}, progress.round)
+        if self.tags.weights and report.figures:
+            self._chart_weights(report.figures, progress.round)
 
     def on_fit_end(self, metrics: dict[str, Any]) -> None:
-        scores, fresh = metrics["test"], metrics["rounds"] > self.first_round or not self._tested(metrics["rounds"])
-        if fresh:
+        scores, best = metrics["test"], metrics["best_round"]
+        if best > self.resumed_after or not self._tested(best):
             super().on_fit_end(metrics)
-        if fresh and scores["samples"] and self.matrices:
-            classes = list(scores["classes"])
-            confusion = pd.DataFrame(scores["confusion"], classes, classes).rename_axis(
-                index="true", columns="predicted"
-            )
-            self._draw("test", "confusion matrix", confusion, metrics["rounds"])
-        self.writer.close()
+            if scores["samples"] and self.matrices:
+                classes = pd.Index(list(scores["classes"]))
+                confusion = pd.DataFrame(scores["confusion"], classes.rename("true"), classes.rename("predicted"))
+                self._draw("test", "confusion matrix", confusion, best)
+        lines = read_weights(self.run) if self.matrices else []
+        drawn = lines[:: 1 + len(lines) // _ROUNDS_DRAWN]
+        if shares := {line["round"]: line["shares"] for line in drawn if "shares" in line}:
+            by_round = pd.DataFrame(shares).sort_index().rename_axis(index="client", columns="round")
+            self._draw("Weights", "shares by round", by_round, metrics["rounds"])
+
+    def _chart_weights(self, figures: dict[str, dict[str, float]], round_number: int) -> None:
+        """Under Custom Scalars, a chart for each figure with a line for each client. A crowd also gets a histogram."""
+        if list(figures) != self.figures:
+            self.figures = list(figures)
+            self.events.write(self._layout())
+        for name, by_client in figures.items() if self.crowd else ():
+            values = np.fromiter(by_client.values(), float)
+            if len(values := values[np.abs(values) < np.finfo(np.float32).max]):
+                self.events.histogram(self.tags.of("Weights", name), values, round_number)
+
+    def _layout(self) -> Event:
+        def chart(title: str, *starts: str) -> layout_pb2.Chart:
+            lines = layout_pb2.MultilineChartContent(tag=[f"^{re.escape(start)}" for start in starts])
+            return layout_pb2.Chart(title=title, multiline=lines)
+
+        figures = sorted(self.figures, key=lambda name: name != "share")
+        charts = [chart(_FIGURE_TITLES.get(name, name), self.tags.of("client_weight", f"{name}/")) for name in figures]
+        title = "Aggregation weights, simulated data" if self.tags.simulated else "Aggregation weights"
+        layout = layout_pb2.Layout(category=[layout_pb2.Category(title=title, chart=charts)])
+        event, tensor = Event(), {"dtype": "DT_STRING", "string_val": [layout.SerializeToString()], "tensor_shape": {}}
+        event.summary.value.add(
+            tag=metadata.CONFIG_SUMMARY_TAG, metadata=metadata.create_summary_metadata(), tensor=tensor
+        )
+        return event
 
     def _tested(self, round_number: int) -> bool:
-        """Whether the run that is resumed got as far as logging its test."""
+        """Whether the run that is resumed got as far as logging this round's test."""
         from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # few runs need it
 
-        events, tag = EventAccumulator(str(self.folder)).Reload(), self.tags.of("test", "accuracy")
+        events, tag = EventAccumulator(str(self.run.path)).Reload(), self.tags.of("test", "accuracy")
         return tag in events.Tags()["scalars"] and any(event.step == round_number for event in events.Scalars(tag))
 
     def _draw(self, group: str, title: str, matrix: pd.DataFrame, round_number: int) -> None:
         picture = heat_map(matrix, f"{title}, simulated data" if self.tags.simulated else title)
-        self.writer.add_image(self.tags.of(group, title), picture, round_number, dataformats="HWC")
+        self.events.picture(self.tags.of(group, title), picture, round_number)

@@ -9,7 +9,16 @@ import numpy as np
 import pandas as pd
 import xxhash
 
-from fedlightning.callbacks import Callback, Checkpoints, DeviceLog, ProgressLines, Tags, TensorBoard, ToLogger
+from fedlightning.callbacks import (
+    Callback,
+    Checkpoints,
+    DeviceLog,
+    ProgressLines,
+    Tags,
+    TensorBoard,
+    ToLogger,
+    WeightLog,
+)
 from fedlightning.config.settings import Config
 from fedlightning.datamodules.clients import Clients
 from fedlightning.dataset import Split
@@ -70,7 +79,8 @@ class Recorder:
             self.run_summary["simulated"],
             self.run_summary["simulated_added"],
         )
-        tags, matrices = Tags(in_detail, simulated, added > 0), {"samples by client and class": counts}
+        sees_weights = bool(in_detail) and not settings.privacy.per_client
+        tags, matrices = Tags(in_detail, simulated, added > 0, sees_weights), {"samples by client and class": counts}
         features = [feature.name for feature in self.agreement.description.features]
         for title, matrix in model.heat_maps().items():
             labels = features if len(features) == len(matrix) else None
@@ -78,6 +88,7 @@ class Recorder:
         self.callbacks = [
             TensorBoard(tags, self.run.path, {} if quiet else matrices),
             DeviceLog(self.run),
+            *([WeightLog(self.run)] if sees_weights else []),
             *(ToLogger(tags, logger, values) for logger in settings.loggers),
             *(callback for callback in settings.callbacks if isinstance(callback, Callback)),
             # A round in the checkpoint has reached all of the above.
