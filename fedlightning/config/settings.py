@@ -42,6 +42,7 @@ from fedlightning.simulation.ranks import Accelerator
 from fedlightning.strategies import Strategy
 from fedlightning.tables.encoding import TableEncoding
 from fedlightning.training.private_trainer import replace_batch_norm
+from fedlightning.training.products import fastest_products
 from fedlightning.training.settings import Finetune, LocalSettings
 from fedlightning.training.step import read_state
 
@@ -80,7 +81,7 @@ class Config:
         accelerator: With auto, GPUs if there are any.
         devices: GPUs or CPU processes. With auto, as many as there are and a round can use.
         threads: Threads in each process. Results on a CPU depend on this, and not on devices.
-        compile: Compile the training step. With auto, for runs of 2,000 steps or more.
+        compile: Compile the training step. With auto, for runs of 5,000 steps or more; a CPU only traces it from 500.
         stack: How many clients take their steps as one. With auto, several where a round has many small ones.
         timeout: End the run when a rank has made no progress for so many seconds, or for 15 while it should compute
             but sleeps. With null, as under a debugger, never.
@@ -177,11 +178,14 @@ class Config:
         strategy.prepare(agreement.model, len(plan.able_clients), min(map(len, plan.clients)))
         if self.privacy.epsilon:
             require_compatible_steps(self, strategy.client_steps(agreement.model))
-        progress = Progress(
-            ServerState(state, state, state), plan.repays_compiling if self.compile == "auto" else self.compile
-        )
+        progress = Progress(ServerState(state, state, state), compiled=self.compiles(plan))
+        if progress.compiled or (self.compile == "auto" and plan.repays_tracing):
+            progress.products = fastest_products(self.threads)
         rate = agreement.model.false_positive_rate if isinstance(agreement.model, Autoencoder) else None
         return Server(backend, strategy, plan, self.local, self.best_by, self.patience, rate), progress
+
+    def compiles(self, plan: Plan, stack: int = 1) -> bool:
+        return plan.repays_compiling(stack) if self.compile == "auto" else self.compile
 
     @property
     def trainer_callbacks(self) -> list[TrainerCallback]:

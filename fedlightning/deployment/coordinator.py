@@ -172,10 +172,10 @@ def _set_up(
     backend.loss_names, backend.weighs_by_loss = agreement.model.loss_names, server.strategy.weighs_by_loss
     backend.sets_threshold = server.false_positive_rate is not None
     backend.sends_ahead = not any(step.personalises for step in steps)  # those must know the best round as they train
-    backend.notices.append(Begin(progress.compiled, server.plan.batch_size))
     if checkpoint := last_checkpoint(run):
         progress = unpack_progress(checkpoint["progress"])[0]
         log.info("Resuming %s after round %d.", run.path, progress.round)
+    backend.notices.append(Begin(progress.compiled, server.plan.batch_size, progress.products))
     log.info(
         f"Training {type(agreement.model).__name__} with {type(server.strategy).__name__} on "
         f"{agreement.setup.class_counts.sum():,} samples of {len(backend.names):,} sites: {settings.rounds} rounds."

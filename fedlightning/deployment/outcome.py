@@ -61,7 +61,7 @@ def store_outcome(site: Site, run: RunFolder, resolved: dict[str, Any], allow_im
     scores |= _training_alone(name, run, allow_import, bool(privacy))
 
     state = ServerState(best, best, best, len(finish.history), finish.best_round)
-    progress = Progress(state, site.mode.compiled, history=finish.history)
+    progress = Progress(state, site.mode.compiled, products=site.mode.products, history=finish.history)
     Recorder(run, agreement, metadata, summary).finish(progress, scores, {name: own_models[0]} if own_models else {})
 
 

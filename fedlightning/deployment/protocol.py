@@ -10,6 +10,7 @@ from fedlightning.deployment.sums import Sums
 from fedlightning.federation import messages
 from fedlightning.federation.messages import Description, Train
 from fedlightning.strategies import ModelState
+from fedlightning.training.products import Products
 
 VERSION = __version__
 
@@ -43,6 +44,7 @@ class Begin(NamedTuple):
 
     compiled: bool
     batch_size: int
+    products: Products | None = None
 
 
 class Round(NamedTuple):

@@ -206,9 +206,10 @@ class Site:
         if self._has_trainer:
             return
         assert self.state.begin
-        settings, host, (compiled, batch_size) = self.settings, self.host, self.state.begin
+        settings, host, (compiled, batch_size, products) = self.settings, self.host, self.state.begin
         compiled = compiled if settings.compile == "auto" else settings.compile
-        wanted = ExecutionMode(compiled=compiled, replays=int(host.data.device.type == "cuda"))
+        products = products if settings.compile else None
+        wanted = ExecutionMode(1, compiled, int(host.data.device.type == "cuda"), products)
         choice = TrainerChoice.of(host.model.cpu(), settings.local, batch_size, private=settings.privacy.per_sample)
         host.move_to(self.backend.fabric.device)
         host.trainer, self.mode = choice.build(host.model, host.data, wanted, self.client.plain_task(request).extras)

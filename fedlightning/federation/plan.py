@@ -7,7 +7,7 @@ from fedlightning.seeds import Purpose, generator
 from fedlightning.strategies import Strategy
 from fedlightning.training.settings import LocalSettings
 
-_STEPS_WORTH_COMPILING = 2000
+_STEPS_WORTH_TRACING, _STEPS_WORTH_COMPILING = 500, 5000
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,11 @@ class Plan:
         return _with_samples(self.samples)
 
     @property
-    def repays_compiling(self) -> bool:
-        return sum(self.steps) >= _STEPS_WORTH_COMPILING
+    def repays_tracing(self) -> bool:
+        return sum(self.steps) >= _STEPS_WORTH_TRACING
+
+    def repays_compiling(self, stack: int = 1) -> bool:
+        return sum(self.steps) >= _STEPS_WORTH_COMPILING * stack
 
 
 def _with_samples(samples: Sequence[int]) -> list[int]:

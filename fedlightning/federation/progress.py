@@ -10,6 +10,7 @@ from fedlightning.federation.backend import DeviceUse, Evaluation
 from fedlightning.federation.plan import Plan
 from fedlightning.federation.server import ServerState
 from fedlightning.strategies import Update
+from fedlightning.training.products import Products
 
 _PHASES = ("prepare", "compile", "train", "evaluate")
 
@@ -21,6 +22,7 @@ class Progress:
     state: ServerState
     compiled: bool
     stack: int = 1
+    products: Products | None = None  # runs of earlier releases have none, and so keep their arithmetic
     steps: int = 0
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_PHASES, 0.0))
     logging_seconds: float = 0.0  # in callbacks; those between two rounds are also part of `train`

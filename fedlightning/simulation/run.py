@@ -99,6 +99,7 @@ class Simulation:
         elif not choice.needs.eager:
             kind = choose_devices(settings.accelerator, settings.devices, useful=1)[0]
             progress.stack = stack_that_pays(host.model, settings.local, plan, kind)
+        progress.compiled = settings.compiles(plan, progress.stack)
         simulation = cls(clients, agreement, backend, server, choice, settings.finetune, progress)
         if checkpoint:
             simulation.restore(upgraded_checkpoint(checkpoint, backend.names, steps)["progress"])
@@ -167,9 +168,9 @@ class Simulation:
         replays = min(groups, _MAX_REPLAYS) if fabric.device.type == "cuda" else 0
         first = plan.clients[0][0]
         extras = host.clients[first].plain_task(self.server.train_request(first, progress.state, 1)).extras
-        wanted = ExecutionMode(progress.stack, progress.compiled, replays)
+        wanted = ExecutionMode(progress.stack, progress.compiled, replays, progress.products)
         host.trainer, mode = self.choice.build(host.model, host.data, wanted, extras, partial(gather, fabric))
-        progress.stack, progress.compiled = mode.stack, mode.compiled
+        progress.stack, progress.compiled, progress.products = mode.stack, mode.compiled, mode.products
         self.backend.fabric, self.backend.stack = fabric, mode.stack
 
     def _own_models(self) -> dict[int, ModelState]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 from lightning import LightningModule
 from lightning.pytorch.callbacks import Callback
@@ -15,6 +16,7 @@ from fedlightning.training.lightning_trainer import UNCALLED_HOOKS, LightningTra
 from fedlightning.training.modes import ExecutionMode, build_steps
 from fedlightning.training.private_trainer import PrivateTrainer, padded_width, require_suitable
 from fedlightning.training.probe import Needs, needs_of, overridden
+from fedlightning.training.products import Products
 from fedlightning.training.resident import ResidentShards
 from fedlightning.training.settings import LocalSettings
 from fedlightning.training.tasks import Trainer
@@ -22,7 +24,7 @@ from fedlightning.training.trainer import LocalTrainer
 
 log = logging.getLogger(__name__)
 
-Outcome = tuple[int, bool, Sequence[str]]  # a process's stack, whether it compiled, and its refusals
+Outcome = tuple[int, bool, Products | None, Sequence[str]]  # a process's mode, but for its replays, and its refusals
 
 
 @dataclass(frozen=True)
@@ -70,22 +72,24 @@ class TrainerChoice:
         extras: Mapping[str, Tensor],
         gather: Callable[[Outcome], list[Outcome]] = lambda outcome: [outcome],
     ) -> tuple[Trainer, ExecutionMode]:
-        """`gather` gives all processes' outcomes. They stack and compile alike, so that no result depends on which
+        """`gather` gives all processes' outcomes. They take one mode, so that no result depends on which
         one trains a client. Only a GPU replays, which changes no result.
         """
         if self.needs.trainer:
             return LightningTrainer(model, data, self.callbacks), ExecutionMode()
         if self.private:
-            wanted = ExecutionMode(compiled=wanted.compiled)
+            wanted = wanted._replace(stack=1, replays=0)
         refusals: dict[str, None] = {}
         while True:
             heartbeat.mark("compiling the training step")
             steps = build_steps(model, self.needs, self.local, wanted, self.width, extras, self.private)
-            stacks, compiled, reasons = zip(*gather((*steps.mode[:2], steps.refusals)), strict=True)
+            mine = steps.mode.stack, steps.mode.compiled, steps.mode.products, steps.refusals
+            stacks, compiled, products, reasons = zip(*gather(mine), strict=True)
             refusals |= dict.fromkeys(reason for each in reasons for reason in each)
-            if len(set(stacks)) == len(set(compiled)) == 1:
+            if len(set(stacks)) == len(set(compiled)) == len(set(products)) == 1:
                 break
-            wanted = wanted._replace(stack=min(stacks), compiled=all(compiled))
+            fewest = min(products, key=[None, *get_args(Products)].index)
+            wanted = wanted._replace(stack=min(stacks), compiled=all(compiled), products=fewest)
         for reason in refusals:
             log.warning("%s", reason)
         log.info("The step is %s.", steps.mode)

@@ -1,26 +1,32 @@
-"""The training step as one graph, traced from the eager one and compiled by Inductor."""
+"""The training step as one graph, traced from the eager one. It is run as it is, or compiled by Inductor."""
 
 import logging
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedlightning.models import Batch
 from fedlightning.runs.cache import cached_folder, private_folder
+from fedlightning.training import products as own
 from fedlightning.training.clipping import PrivateBatch
+from fedlightning.training.masked_norm import masked_batch_norm
+from fedlightning.training.products import Products
 from fedlightning.training.step import Carry, Rates, Step
-from fedlightning.training.torch_internals import compile_to_library, load_library
+from fedlightning.training.torch_internals import compile_to_library, load_library, trace, without_lookups
 
 log = logging.getLogger(__name__)
 
 
 _CPU_OPTIONS = {
-    "aot_inductor.precompile_headers": False,  # this and the next save seconds of a first run
+    "aot_inductor.precompile_headers": False,  # this and the next three save seconds of a first run
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "aot_inductor.enable_line_tables": False,
     "cpp.vec_isa_ok": True,
     "realize_reads_threshold": 3,  # store a value that inner loops share, in place of working it out in each
 }
@@ -28,18 +34,42 @@ _CPU_OPTIONS = {
 Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
-def compile_step(step: Step, carry: Carry, batch: Batch | PrivateBatch, rates: Rates) -> Step:
-    """The step for arguments shaped like these. Models that differ only in the values of tensors share the work."""
+def graph_step(
+    step: Step, carry: Carry, batch: Batch | PrivateBatch, rates: Rates, products: Products | None, compiled: bool
+) -> Step:
+    """The step for arguments shaped like these. Models that differ only in the values of tensors share a compiled one.
+
+    With `products`, the graph also works out attention by plain products, which is quicker for a few tokens, and if
+    it is compiled, batch norm leaves out the padding.
+    """
 
     def flat_step(*values: Tensor) -> tuple[Tensor, ...]:
         start, end = len(carry.flat()), len(values) - len(rates)  # of the batch
         return tuple(step(carry.like(values[:start]), type(batch)(*values[start:end]), Rates(*values[end:])).flat())
 
-    inputs = [value.clone() for value in (*carry.flat(), *batch, *rates)]
-    graph = make_fx(flat_step)(*inputs)
+    carry, batch = carry.like([value.clone() for value in carry.flat()]), batch._make(map(Tensor.clone, batch))
+    inputs = [*carry.flat(), *batch, *map(Tensor.clone, rates)]
+    replacements = own.replacements(products or "torch")
+    if products and compiled and batch.mask.ndim == 1:
+        replacements |= masked_batch_norm(batch.mask)
+    with sdpa_kernel(SDPBackend.MATH) if products else nullcontext():
+        graph = trace(flat_step, inputs, replacements)
     constants = _lift_constants(graph)
-    kernel = (_for_gpu if batch.x.is_cuda else _for_cpu)(graph, inputs + constants)
+    kernel = (_for_gpu if batch.x.is_cuda else _for_cpu)(graph, inputs + constants) if compiled else _as_it_is(graph)
     return lambda carry, batch, rates: carry.like(kernel([*carry.flat(), *batch, *rates, *constants]))
+
+
+def _as_it_is(graph: fx.GraphModule) -> Kernel:
+    """Ready at once, and without the cost of autograd and `torch.func`, which is most of a small eager step's."""
+    graph.graph.eliminate_dead_code()
+    function = without_lookups(graph.graph, {own.operator: own.product})
+
+    def kernel(values: list[Tensor]) -> Sequence[Tensor]:
+        with torch.inference_mode():
+            results = function(*values)
+        return [result.clone() for result in results]  # ordinary tensors again
+
+    return kernel
 
 
 def _for_gpu(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
@@ -57,8 +87,9 @@ def _for_cpu(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
 
     def build(folder: Path) -> None:
         log.info("Compiling the training step. Later runs of this model take it from the cache.")
+        calls = {"aot_inductor.custom_ops_to_c_shims": {own.operator: [own.C_DECLARATION]}}
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from within torch
-            compile_to_library(torch.export.export(graph, tuple(inputs)), folder / "step.pt2", _CPU_OPTIONS)
+            compile_to_library(graph, inputs, folder / "step.pt2", _CPU_OPTIONS | calls)
 
     machine = [torch.__version__, dict(torch.cpu.get_capabilities()), torch.get_num_threads(), _CPU_OPTIONS]
     key = [graph.code, [(value.dtype, value.shape, value.stride()) for value in inputs], machine]
@@ -72,7 +103,6 @@ def _lift_constants(graph: fx.GraphModule) -> list[Tensor]:
         constants.append(getattr(graph, node.target).clone())
         with graph.graph.inserting_after(last):
             last = graph.graph.placeholder(f"constant_{len(constants)}")
-        last.meta = node.meta
         node.replace_all_uses_with(last)
         graph.graph.erase_node(node)
     graph.recompile()

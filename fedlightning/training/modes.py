@@ -1,16 +1,19 @@
-"""The ways to run the one training step: stacked, compiled, replayed. Each is taken only if it equals the eager one."""
+"""The ways to run the one step: stacked, traced, compiled, replayed. Each is taken only if it equals the eager one."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fedlightning.models import Batch, Classifier
+from fedlightning.models.classifier import batch_norm_layers
 from fedlightning.training.clipping import PrivateBatch, clipped_gradient
-from fedlightning.training.compiler import compile_step
+from fedlightning.training.compiler import graph_step
 from fedlightning.training.probe import Needs, close, example_batch
+from fedlightning.training.products import Products, can_build
 from fedlightning.training.replay import Replay
 from fedlightning.training.settings import LocalSettings
 from fedlightning.training.step import Carry, Rates, Step, make_step, read_state, repeat, stack_step
@@ -21,14 +24,20 @@ STEPS_AT_ONCE = 32  # their batches are gathered together: few calls, yet little
 
 
 class ExecutionMode(NamedTuple):
-    """How a run takes its steps: for `stack` clients at once, compiled or not, and as so many CUDA graphs at once."""
+    """How a run takes its steps: for `stack` clients at once, compiled or not, and as so many CUDA graphs at once.
+
+    With `products`, a CPU traces the step even where it does not compile it, and that says which products are ours.
+    """
 
     stack: int = 1
     compiled: bool = False
     replays: int = 0
+    products: Products | None = None
 
     def __str__(self) -> str:
-        parts = ["compiled" if self.compiled else "eager"]
+        parts = ["compiled" if self.compiled else "traced" if self.products else "eager"]
+        if self.products in ("small", "all"):
+            parts.append(f"with our own code for {self.products} products")
         if self.stack > 1:
             parts.append(f"{self.stack} clients to a stack")
         if self.replays:
@@ -64,6 +73,8 @@ def build_steps(
     model.train()
     step = eager = make_step(model, local.optimizer, local.precision, clipped_gradient(model) if private else None)
     mode, fast, refusals = ExecutionMode(), list[Step](), list[str]()
+    if needs.eager or model.device.type != "cpu":
+        wanted = wanted._replace(products=None)
     if needs.eager and wanted != mode:
         refusals.append(f"The step cannot be stacked, compiled or replayed, as the model {needs.eager}.")
     elif needs.whole_batches and wanted.stack > 1:
@@ -94,10 +105,17 @@ def build_steps(
         many = carry.stacked(wanted.stack), _repeated(traced, wanted.stack), _repeated(checked, wanted.stack)
         if stacked := attempt("stacked", lambda: stack_step(eager), many[0], many[2]):
             step, (carry, traced, checked), mode = stacked, many, mode._replace(stack=wanted.stack)
-    if wanted.compiled and (
-        compiled := attempt("compiled", lambda: compile_step(step, carry, traced, rates), carry, checked)
-    ):
-        step, mode = compiled, mode._replace(compiled=True)
+    products = wanted.products
+    if products in ("small", "all") and not can_build():
+        products = "torch"
+    for compiled in [True] * wanted.compiled + [False] * bool(products):
+        build = partial(graph_step, step, carry, traced, rates, products, compiled)
+        if graph := attempt("compiled" if compiled else "traced", build, carry, checked):
+            step, mode = graph, mode._replace(compiled=compiled, products=products)
+            break
+    pads = not needs.whole_batches
+    if mode.compiled and mode.products and batch_norm_layers(model):
+        pads = _leaves_out_padding(step, eager, carry, checked, rates, tolerance)
     while len(fast) < wanted.replays and (
         replay := attempt(
             "replayed",
@@ -110,7 +128,21 @@ def build_steps(
     mode = mode._replace(replays=len(fast))
     if not fast and mode != ExecutionMode():
         fast.append(repeat(step))
-    return Steps(mode, repeat(eager), fast, width, bool(fast) and not needs.whole_batches, refusals)
+    return Steps(mode, repeat(eager), fast, width, bool(fast) and pads, refusals)
+
+
+def _leaves_out_padding(fast: Step, eager: Step, carry: Carry, batch: Batch, rates: Rates, tolerance: float) -> bool:
+    """Two paddings must give the same bits, and the short batch's result but for rounding."""
+    count = len(batch.y) // 2 + 1
+    if count == len(batch.y):
+        return False
+    results = []
+    for scale in (1, 10):
+        x, mask = batch.x.clone(), batch.mask.clone()
+        x[count:], mask[count:] = x[count:] * scale, 0
+        results.append(_compared(fast(carry, batch._replace(x=x, mask=mask), rates)))
+    short = _compared(eager(carry, Batch(*(part[:count] for part in batch)), rates))
+    return all(map(torch.equal, *results)) and close(results[0], short, tolerance)
 
 
 def _example(model: Classifier, size: int, seed: int, private: bool) -> Any:

@@ -1,11 +1,16 @@
 """The parts of torch that we need and that have no public name. `tests/training` fails if one of them moves."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
+from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -14,11 +19,53 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
-def compile_to_library(program: torch.export.ExportedProgram, path: Path, options: dict[str, Any]) -> None:
-    from torch._inductor.utils import fresh_cache  # seconds to import
+def trace(function: Callable[..., Any], inputs: list[Tensor], replacements: Mapping[Any, Any]) -> fx.GraphModule:
+    """`make_fx`, without the fake tensor that it would note at each node, which takes most of its time."""
+    with mock.patch.object(proxy_tensor, "set_meta", lambda proxy, _: proxy):
+        return proxy_tensor.make_fx(function, replacements)(*inputs)
 
-    with fresh_cache():  # a private folder for sources and object files, which is deleted afterwards
-        torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=dict(options))
+
+def without_lookups(graph: fx.Graph, functions: Mapping[Any, Callable[..., Any]]) -> Callable[..., Any]:
+    """The graph's code with each operator bound to its C++ function, or to the one that `functions` has for it."""
+    code, operators = graph.python_code("self"), {str(node.target): node.target for node in graph.nodes}
+    names = dict(code.globals)
+
+    def bind(call: re.Match[str]) -> str:
+        name, operator = "_" + call[1].replace(".", "_"), operators[call[1]]
+        names[name] = functions.get(operator, operator._op)
+        return f"{name}("
+
+    exec(re.sub(r"torch\.ops\.(\w+\.\w+\.\w+)\(", bind, code.src), names)
+    return lambda *inputs: names["forward"](None, *inputs)
+
+
+def compile_to_library(graph: fx.GraphModule, inputs: list[Tensor], path: Path, options: dict[str, Any]) -> None:
+    """As `aoti_compile_and_package`, but without `torch.export`, which would trace the graph once more."""
+    from torch._inductor.package import package_aoti  # seconds to import
+    from torch._inductor.utils import fresh_cache
+
+    with fresh_cache(), _sources_side_by_side():  # in a private folder, which is deleted afterwards
+        files: Any = torch._inductor.aot_compile(graph, tuple(inputs), options=options | {"aot_inductor.package": True})
+        package_aoti(str(path), files)
+
+
+@contextmanager
+def _sources_side_by_side() -> Iterator[None]:
+    """Inductor would compile a library's sources one after another. Here only linking waits for them."""
+    from torch._inductor.cpp_builder import CppBuilder
+
+    build, started = CppBuilder.build, list[Future[None]]()
+
+    def start(builder: CppBuilder) -> None:
+        if builder.get_target_file_path().endswith((".wrapper.o", ".kernel.o")):
+            started.append(pool.submit(build, builder))
+            return
+        for each in started:
+            each.result()
+        build(builder)
+
+    with ThreadPoolExecutor(2) as pool, mock.patch.object(CppBuilder, "build", start):
+        yield
 
 
 def load_library(path: Path) -> Callable[[list[Tensor]], Sequence[Tensor]]:

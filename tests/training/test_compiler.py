@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from fedlightning.training.compiler import _for_cpu, make_fx
+from fedlightning.training.compiler import _for_cpu
+from fedlightning.training.torch_internals import trace
 
 
 @pytest.mark.slow
@@ -11,7 +12,7 @@ def test_a_damaged_step_is_compiled_again_and_no_source_is_left_behind(tmp_path,
     monkeypatch.setenv("FEDLIGHTNING_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     inputs = [torch.arange(3.0)]
-    graph = make_fx(lambda x: (x + x,))(*inputs)
+    graph = trace(lambda x: (x + x,), inputs, {})
     assert _for_cpu(graph, inputs)(list(inputs))[0].tolist() == [0, 2, 4]
     (package,) = tmp_path.glob("cache/steps/*/step.pt2")
     package.write_bytes(package.read_bytes()[:1000])

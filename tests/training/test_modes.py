@@ -32,7 +32,12 @@ def assert_equals_eager(name, mode, device="cpu", sizes=SIZES, settings=SETTINGS
 
 @pytest.mark.parametrize("name", ["FedDynST", *(pytest.param(n, marks=pytest.mark.slow) for n in list(MODELS)[1:])])
 def test_compiled(name):
-    assert_equals_eager(name, ExecutionMode(compiled=True))
+    assert_equals_eager(name, ExecutionMode(compiled=True, products="torch"))
+
+
+@pytest.mark.parametrize(("name", "stack"), [*((name, 1) for name in MODELS), ("FedDynST", 3), ("LucidCNN", 3)])
+def test_traced(name, stack):
+    assert_equals_eager(name, ExecutionMode(stack, products="torch"))
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
@@ -121,7 +126,7 @@ def test_bfloat16_changes_the_losses_but_little(name, device):
 
 def test_a_compiled_step_that_computes_something_else_is_not_taken(monkeypatch):
     model, _ = model_and_samples("FedDynST", 1)
-    monkeypatch.setattr(modes, "compile_step", lambda step, *_: lambda c, b, r: step(c, b._replace(y=1 - b.y), r))
+    monkeypatch.setattr(modes, "graph_step", lambda step, *_: lambda c, b, r: step(c, b._replace(y=1 - b.y), r))
     steps = build_steps(model, needs_of(model), SETTINGS, ExecutionMode(compiled=True), 16)
     assert (steps.mode, steps.fast) == (ExecutionMode(), [])
     assert "cannot be compiled, and runs without that: its first step differs" in steps.refusals[0]
