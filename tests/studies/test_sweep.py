@@ -255,7 +255,7 @@ def small_sites(folder):
 def test_every_setting_of_a_shipped_study_has_an_effect(path, small, tmp_path):
     table = {"data.path": write_table(tmp_path / "rows.csv", 200), "data.label": "verdict"}
     study, data = read_study(path, ()), table if path.stem.startswith("rbtnet") else {"data.path": small["data.path"]}
-    if path.stem.startswith("plant"):
+    if path.stem.startswith(("plant", "time_order")):
         data = small_sites(tmp_path)
     assert len(Arms(_choose_base(study.bases, data, ())[1], path, ()).rows(study)) > 1
 
@@ -268,7 +268,7 @@ def test_a_shipped_study_runs_at_a_tiny_size(study, small, tmp_path):
         settings |= SMALL_RBTNET | {"data.path": write_table(tmp_path / "rows.csv", 200), "model.width": 24}
     if study.stem == "rbtnet_privacy":
         settings |= {"data.classes": ["Normal", "DoS", "Probe"], "data.categorical": ["kind"]}
-    if study.stem.startswith("plant"):
+    if study.stem.startswith(("plant", "time_order")):
         settings |= small_sites(tmp_path)
     results = fedlightning.sweep(study, settings, out=tmp_path / "out", seeds=1)
     assert not results.missing
