@@ -31,7 +31,7 @@ class _CheckoutFinder:
 if _BESIDE:
     sys.meta_path.insert(0, _CheckoutFinder)
 
-_HOMES = dict.fromkeys(("fit", "prepare", "test"), "api")
+_HOMES = dict.fromkeys(("fit", "prepare", "test", "predict", "importance"), "api")
 _HOMES |= {"inspect": "traffic.capture.inspection", "report": "reports", "sweep": "studies.sweep"}
 _HOMES |= {"export": "runs.export", "calibrate": "detection.calibration", "detect": "detection.alerts"}
 _HOMES |= {"kits": "deployment.kits", "serve": "deployment.coordinator", "join": "deployment.joining"}
@@ -40,9 +40,11 @@ __all__ = [
     "detect",
     "export",
     "fit",
+    "importance",
     "inspect",
     "join",
     "kits",
+    "predict",
     "prepare",
     "report",
     "serve",

@@ -1,30 +1,36 @@
-"""`prepare`, `fit` and `test`: the public functions behind those commands."""
+"""`prepare`, `fit`, `test`, `predict` and `importance`: the public functions behind those commands."""
 
 import logging
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+import pandas as pd
 from lightning import LightningModule
 from lightning.fabric.loggers import Logger
 from lightning.pytorch.callbacks import Callback as TrainerCallback
+from pandas.api.types import is_string_dtype
 
 from fedlightning.callbacks import Callback
 from fedlightning.config.files import Overrides, as_flags, changed_settings, dump_config, flatten, read_yaml
 from fedlightning.config.objects import Data, Model, as_source
 from fedlightning.config.reading import load_config, with_defaults
 from fedlightning.config.settings import Config
-from fedlightning.datamodules.clients import Clients, digest_of
-from fedlightning.datamodules.sources import SitesFile, Table
-from fedlightning.datamodules.splits import sample_hashes
+from fedlightning.datamodules.clients import Clients
+from fedlightning.datamodules.sources import SitesFile
 from fedlightning.dataset import Dataset
 from fedlightning.detection.detector import MANIFEST
 from fedlightning.detection.drill import drill, drill_detector
-from fedlightning.errors import RunFailed, require
+from fedlightning.errors import RunFailed, UserError, require
+from fedlightning.evaluation.importance import check_options, importance_of
+from fedlightning.evaluation.predictions import predictions_of
+from fedlightning.evaluation.samples import Samples, open_run, unlabelled_samples
+from fedlightning.evaluation.scores import other_scores, own_scores
 from fedlightning.models import Classifier
 from fedlightning.models.lightning_module import unwrapped
 from fedlightning.reports import report
@@ -32,15 +38,12 @@ from fedlightning.runs.checkpoint import load_checkpoint
 from fedlightning.runs.folder import RunFolder, choose_folder, claim_folder, write_whole
 from fedlightning.runs.formats import RUN_FORMAT
 from fedlightning.runs.migrations import kept_settings
-from fedlightning.runs.trained import TrainedRun, own_models
 from fedlightning.simulation.launchers import leads, outside_launch, require_system_that_trains
-from fedlightning.simulation.ranks import choose_devices, pinned_threads, single_rank
+from fedlightning.simulation.ranks import choose_devices
 from fedlightning.simulation.reference import score_reference
-from fedlightning.simulation.run import Simulation, require_same_data, simulated_backend
-from fedlightning.simulation.scoring import final_scores
+from fedlightning.simulation.run import Simulation, require_same_data
 from fedlightning.strategies import Strategy
-from fedlightning.tables.encoding import TableEncoder
-from fedlightning.training.step import read_state
+from fedlightning.traffic.capture.listing import as_cell, csv_rows
 
 log = logging.getLogger(__name__)
 
@@ -146,69 +149,113 @@ def fit(
         return fitted_run(run, simulation.agreement.model if simulation else None, quiet)
 
 
-def test(run: str | Path, overrides: Overrides = (), *, allow_import: Sequence[str] = ()) -> dict[str, Any]:
+def test(
+    run: str | Path, overrides: Overrides = (), *, benign: str | Sequence[str] = (), allow_import: Sequence[str] = ()
+) -> dict[str, Any]:
     """Score a run's best model on its own test data or, where the overrides name other data, on all of those.
 
-    Another sites file is a drill, whose attacks and false alerts are counted too.
+    Samples of a class that the model does not know count in `attack_against_benign` alone. Another sites file is a
+    drill, whose attacks and false alerts are counted too.
 
     Args:
         run: A run folder or, for a drill alone, a detector's. Nothing is written to it.
         overrides: Such as `{"data.path": "other.yaml"}`.
+        benign: Labels of the data, or the class of the model, that are no attack, where their names do not say so.
         allow_import: Packages whose classes the run's config may name.
     """
     if Path(run, MANIFEST).is_file():
+        require(not benign, "A detector has its benign class from export. Leave out --benign.")
         return drill_detector(run, overrides)
-    trained = TrainedRun.open(run, overrides, allow_import)
-    settings, changes, metadata, encoder = trained.settings, trained.changes, trained.metadata, trained.encoder
-    fixed = [change for key, change in changes.items() if not key.startswith(("data", *FREE_ON_RESUME, "threads"))]
-    require(not fixed, f"test takes other data and devices, but no other settings: {'; '.join(fixed)}.")
-
-    other_data = any(key.startswith("data") for key in changes)
-    require(
-        other_data or metadata["data"] is not None, f"The data of {run} are at its sites. Name others with --data.path."
-    )
-    source = settings.data
-    if other_data:
-        source.only_client = None
-    if other_data and isinstance(source, Table) and isinstance(encoder, TableEncoder) and source.path:
-        path = source.test_path if "data.test_path" in changes and source.test_path else source.path
-        source = source.for_model(path, encoder, metadata["classes"])
-    dataset = source.load(settings.seed)
-    require(len(dataset) > 0, "The data hold no samples. Check data.path.")
-    original = settings.of_site(dataset)
-    own_data = digest_of(original, sample_hashes(original)) == metadata["data"]
-    require(
-        own_data or other_data,
-        f"The data have changed since {run} was trained, so its test samples are unknown. "
-        "Restore them, or name others with --data.path.",
-    )
-    kinds = ("table rows", "flow windows")
-    require(
-        dataset.windows == metadata["windows"], f"The model takes {kinds[metadata['windows']]}; give data of that kind."
-    )
-    if own_data:
-        clients = _deal(settings, dataset)
+    trained = open_run(run, overrides, allow_import, "test")
+    samples, source = Samples.read(trained, benign), trained.settings.data
+    announce(samples.dataset)
+    if samples.own:
+        scores = own_scores(samples)
     else:
-        announce(dataset)
-        log.info("These are not the run's own data, so all %s samples are scored.", f"{len(dataset):,}")
-        clients = Clients.for_testing(dataset)
-
-    backend, classes = simulated_backend(settings, clients), trained.model.classes
-    backend.fabric, states = (
-        single_rank(choose_devices(settings.accelerator, 1, useful=1)[0]),
-        own_models(trained.folder),
-    )
-    backend.host.adopt(trained.model, encoder, backend.fabric.device)
-    personal = {client: states[name] for client, name in enumerate(backend.names) if name in states}
-    with pinned_threads(settings.threads):
-        best = read_state(trained.model)
-        scores = final_scores(lambda split, models: backend.predict(split, best, models), clients, classes, personal)
-    if not own_data:
-        del scores["test_without_copies"]  # the training samples are not at hand
+        log.info("These are not the run's own data, so all %s samples are scored.", f"{len(samples.dataset):,}")
+        scores = other_scores(samples, allow_import)
         if isinstance(source, SitesFile):
-            backend.host.load(best)
             scores["drill"] = drill(trained.detector(), source.captures())
-    return {"format": RUN_FORMAT, "simulated": dataset.simulated, "best_round": metadata["round"], **scores}
+    simulated, best_round = samples.dataset.simulated, trained.metadata["round"]
+    return {"format": RUN_FORMAT, "simulated": simulated, "best_round": best_round, **scores}
+
+
+def predict(
+    run: str | Path,
+    overrides: Overrides = (),
+    *,
+    out: str | Path | None = None,
+    split: str | None = None,
+    client: str | None = None,
+    details: bool = False,
+    allow_import: Sequence[str] = (),
+) -> pd.DataFrame:
+    """A row for each sample, in the order of the data: `client`, `label`, `predicted`, and `p_CLASS` for each class.
+
+    Args:
+        run: A run folder.
+        overrides: Such as `{"data.path": "other.csv"}`, for all samples of other data. A table needs no labels.
+        out: A CSV file to write them to.
+        split: Which of the run's own samples: `test` (the global test set; the default), `validation`, `train`,
+            or `all`.
+        client: In place of the global model, this client's own, from a personalised run.
+        details: Add each sample's place in the data (`sample`), its `file`, and its label as read (`type`).
+        allow_import: Packages whose classes the run's config may name.
+    """
+    trained = open_run(run, overrides, allow_import, "predict", client)
+    try:
+        parts = [Samples.read(trained, keep_unlabelled=True)]
+    except UserError as error:
+        parts = unlabelled_samples(trained, error)
+    for samples in parts:
+        announce(samples.dataset)
+    return _written(pd.concat([predictions_of(samples, split, details) for samples in parts], ignore_index=True), out)
+
+
+def importance(
+    run: str | Path,
+    overrides: Overrides = (),
+    *,
+    out: str | Path | None = None,
+    split: str | None = None,
+    score: str = "f1",
+    repeats: int = 5,
+    max_samples: int = 5000,
+    client: str | None = None,
+    benign: str | Sequence[str] = (),
+    allow_import: Sequence[str] = (),
+) -> pd.DataFrame:
+    """Permutation importance: a row for each `feature`, with its `importance` and `deviation`, the greatest first.
+
+    They are the mean and the standard deviation of how much worse the score gets when that feature is shuffled among
+    the samples. The frame's `attrs["baseline"]` is the score with nothing shuffled.
+
+    Args:
+        run: A run folder.
+        overrides: Such as `{"data.path": "other.csv"}`, for all samples of other data.
+        out: A CSV file to write the rows to.
+        split: Which of the run's own samples: `validation` (the default), `test`, `train` or `all`.
+        score: `f1`, `accuracy`, `balanced_accuracy`, `auc` or `loss`.
+        repeats: How often each feature is shuffled.
+        max_samples: Of more samples, so many are drawn.
+        client: In place of the global model, this client's own, from a personalised run.
+        benign: As for `test`.
+        allow_import: Packages whose classes the run's config may name.
+    """
+    check_options(score, repeats, max_samples)
+    samples = Samples.read(open_run(run, overrides, allow_import, "importance", client), benign)
+    announce(samples.dataset)
+    return _written(importance_of(samples, split, score, repeats, max_samples), out)
+
+
+def _written(table: pd.DataFrame, out: str | Path | None) -> pd.DataFrame:
+    """With `out`, also as a CSV file, in which no name is taken for a formula."""
+    if out is not None:
+        cell = cache(as_cell)
+        columns = (map(cell, c) if is_string_dtype(c) else c.tolist() for _, c in table.items())
+        with csv_rows(Path(out), list(map(cell, table.columns)), [], "--out") as write_rows:
+            write_rows(zip(*columns, strict=True))
+    return table
 
 
 def _deal(settings: Config, dataset: Dataset) -> Clients:

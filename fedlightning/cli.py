@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import json
 import logging
 import sys
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from fedlightning import display, report_command
 from fedlightning.deployment import commands as deployment
 from fedlightning.detection import commands as detection
 from fedlightning.errors import RunFailed, UserError, require
+from fedlightning.evaluation import commands as evaluation
 from fedlightning.installs import missing_modules_explained
 from fedlightning.simulation.launchers import leads
 
@@ -104,25 +104,6 @@ def _prepare(arguments: argparse.Namespace, flags: list[str]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _test(arguments: argparse.Namespace, flags: list[str]) -> str:
-    from fedlightning.detection.detector import MANIFEST
-
-    if Path(arguments.run, MANIFEST).is_file():  # spares the import of torch
-        from fedlightning.detection.drill import drill_detector
-
-        metrics = drill_detector(arguments.run, flags)
-    else:
-        from fedlightning.api import test
-
-        metrics = test(arguments.run, flags, allow_import=arguments.allow_import)
-    if metrics.get("drill", {}).get("failures"):
-        arguments.status = 2
-    if arguments.json:
-        return json.dumps(metrics, indent=2)
-    parts = [display.scores_table(metrics)] if "test" in metrics else []
-    return "\n\n".join(parts + ([display.drill_table(metrics["drill"])] if "drill" in metrics else []))
-
-
 def _export(arguments: argparse.Namespace, flags: list[str]) -> str:
     from fedlightning.runs.export import export
 
@@ -183,7 +164,9 @@ def _parser() -> argparse.ArgumentParser:
 
     fit = add(_fit, "fit", "prepare the data, train a model across the clients, and test it", add_help=False)
     prepare = add(_prepare, "prepare", "build the cache, and show each client's samples", add_help=False)
-    test = add(_test, "test", "score a run's best model, on its own test data or on other data")
+    test = add(evaluation.run_test, "test", "score a run's best model, on its own test data or on other data")
+    predict = add(evaluation.run_predict, "predict", "write a run's predictions, a row for each sample")
+    importance = add(evaluation.run_importance, "importance", "show which features a run's model relies on")
     sweep = add(_sweep, "sweep", "run a study: methods, settings and seeds side by side, with a report")
     report = add(report_command.run_report, "report", "write the page, tables and plots of a run or a study")
     inspect = add(_inspect, "inspect", "show what packet captures hold")
@@ -193,6 +176,7 @@ def _parser() -> argparse.ArgumentParser:
     kits = add(deployment.run_kits, "kits", "issue the identities of a coordinator and its sites")
     serve = add(deployment.run_serve, "serve", "coordinate a federation of real sites", add_help=False)
     join = add(deployment.run_join, "join", "train with other sites, on data that stay here")
+    evaluation.add_arguments(test, predict, importance)
     report_command.add_arguments(report)
     detection.add_arguments(calibrate, detect)
     deployment.add_arguments(kits, serve, join)
@@ -211,7 +195,6 @@ def _parser() -> argparse.ArgumentParser:
             "--resume", action="store_true", help="continue the run in --out, or the newest of this name"
         )
     fit.add_argument("--print_config", action="store_true", help="print the resolved settings, and stop")
-    test.add_argument("run", metavar="RUN", help="a run folder, or a detector to test on the drill in --data.path")
     export.add_argument("run", metavar="RUN", help="a run folder")
     export.add_argument("--out", required=True, metavar="DIR", help="the detector's folder, new or empty")
     export.add_argument("--benign", metavar="CLASS", help="the class that is no attack, if not benign, normal or 0")
@@ -221,9 +204,9 @@ def _parser() -> argparse.ArgumentParser:
     sweep.add_argument("--base", metavar="FILE", help="the config that the methods change, in place of the study's")
     sweep.add_argument("--seeds", type=int, metavar="N", help="how many seeds to run, in place of the study's number")
     sweep.epilog = "--devices N does N runs at a time. Repeating the command does only the runs that are missing."
-    for command in (fit, prepare, test, sweep, serve, join):
+    for command in (fit, prepare, test, predict, importance, sweep, serve, join):
         command.add_argument("--data.path", dest="data_path", metavar="PATH", help="where the data lie")
-    for command in (fit, prepare, test, sweep, export, serve, join):
+    for command in (fit, prepare, test, predict, importance, sweep, export, serve, join):
         command.add_argument(
             "--allow-import", action="append", default=[], metavar="PACKAGE", help="let the config name its classes"
         )
@@ -233,8 +216,7 @@ def _parser() -> argparse.ArgumentParser:
         "--modbus_ports", type=_ports, default=[502], metavar="PORT,...", help="the TCP ports of Modbus, if not 502"
     )
     inspect.add_argument("--packets", type=Path, metavar="OUT.csv", help="write a row for each used packet")
-    for command in (test, inspect):
-        command.add_argument("--json", action="store_true", help="print JSON")
+    inspect.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
 

@@ -7,6 +7,14 @@ from typing import Any
 
 _COLUMNS = {"accuracy": "accuracy", "precision": "precision", "recall": "recall", "f1": "F1", "auc": "AUC"}
 SCORES = _COLUMNS | {"false_positive_rate": "false positives"}
+# What a search or an importance may go by.
+CHOOSABLE_SCORES = {
+    "f1": "F1",
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "auc": "AUC",
+    "loss": "loss",
+}
 UNSENT_SCORES = "A private client sends no scores. Any that are shown here are exact, and outside the ε."
 _CLIENTS_SHOWN = 30
 
@@ -82,7 +90,7 @@ def privacy_statement(privacy: dict[str, Any]) -> str:
     )
 
 
-def scores_table(metrics: dict[str, Any]) -> str:
+def scores_table(metrics: dict[str, Any], heading: str = "") -> str:
     """The closing table of `fit` and `test`."""
     test, clients = metrics["test"], list(metrics["clients"].items())
     title = "share of the global test" if "site" in metrics else "global test"
@@ -91,18 +99,18 @@ def scores_table(metrics: dict[str, Any]) -> str:
         rows = [(f"{title}, macro", test), ("  weighted by support", test | test["weighted"])]
     if "test_without_copies" in metrics:
         rows.append(("  with no copy in training", metrics["test_without_copies"]))
-    if len(test.get("classes", ())) > 2 and "attack_against_benign" in metrics and "flagged" not in metrics:
+    if len(test.get("classes", ())) > 2 and "attack_against_benign" in metrics:
         rows.append(("  attack against benign", metrics["attack_against_benign"]))
     rows += clients[:_CLIENTS_SHOWN]
     columns = SCORES if "false_positive_rate" in test else _COLUMNS
     data = "simulated data" if metrics["simulated"] else "test data"
     model = f"model of round {metrics['best_round']}" if metrics["best_round"] else "reference model"
-    parts = [f"The {model} on {data}:\n" + _scores(rows, columns)]
+    parts = [(heading or f"The {model} on {data}") + ":\n" + _scores(rows, columns)]
     if len(clients) > _CLIENTS_SHOWN:
         parts[0] += f"\nand {len(clients) - _CLIENTS_SHOWN:,} more clients"
     if test.get("false_positive_rate") is not None and sum(c["support"] > 0 for c in test["classes"].values()) == 1:
         parts.append(_without_attacks(best_validation(metrics), per_class="weighted" in test))
-    if "recall_at_false_positives" in metrics and "flagged" not in metrics:
+    if "recall_at_false_positives" in metrics:
         parts.append(_at_false_positives(metrics["recall_at_false_positives"]))
     if "clients_global" in metrics:
         shared = metrics["clients_global"]
@@ -123,6 +131,43 @@ def scores_table(metrics: dict[str, Any]) -> str:
             for name, scores in test["classes"].items()
         ]
         parts.append(table([["class", "support", *(_COLUMNS[key] for key in keys)], *body]))
+    return "\n\n".join(parts)
+
+
+def other_data_table(metrics: dict[str, Any]) -> str:
+    """What `test` prints about other data than the run's."""
+    samples, trained, unknown = metrics["samples"], metrics["trained_on"], metrics["unknown_classes"]
+    count = "an unknown number" if trained is None else f"{trained:,}"
+    parts = [f"Of these {samples:,} samples, {count} were trained on: a training sample has the same features."]
+    if not unknown:
+        lone = len(metrics["clients"]) == 1 and "clients_global" not in metrics  # its row would repeat the first
+        return "\n\n".join([scores_table(metrics | {"clients": {}} if lone else metrics), *parts])
+
+    rows = [("all samples", metrics["attack_against_benign"])]
+    if trained is not None:
+        rows.append(("  with no copy in training", metrics["attack_against_benign_without_copies"]))
+    data = "simulated data" if metrics["simulated"] else "test data"
+    title = f"The model of round {metrics['best_round']} on {data} with other classes, as attack against benign:\n"
+    parts.insert(0, title + _scores(rows, SCORES))
+    if "recall_at_false_positives" in metrics:
+        parts.append(_at_false_positives(metrics["recall_at_false_positives"]))
+    body = [
+        [
+            name,
+            found["samples"],
+            number(found["share"]),
+            "attack" if found["attack"] else "benign",
+            "no" if name in unknown else "yes",
+        ]
+        for name, found in metrics["flagged"].items()
+    ]
+    header = ["label", "samples", "flagged", "counts as", "known to the model"]
+    parts.append(table([header, *body[:_CLIENTS_SHOWN]]))
+    if len(body) > _CLIENTS_SHOWN:
+        parts[-1] += f"\nand {len(body) - _CLIENTS_SHOWN:,} more labels"
+    if any(found["attack"] and name not in unknown for name, found in metrics["flagged"].items()):
+        by_class = {key: metrics[key] for key in ("test", "simulated", "best_round")} | {"clients": {}}
+        parts.append(scores_table(by_class, "By class, on the samples whose class the model knows"))
     return "\n\n".join(parts)
 
 

@@ -216,7 +216,7 @@ def _test(settings: Config, backend: SitesBackend, server: Server, agreement: Ag
     tests = [Evaluate(split, state.best) for split in (agreement.test_split, Split.TEST, Split.VALIDATION)]
     (tally, test), (_, each), (validation, _) = backend.finish(state.round, tests, finishes)
     scores: Scores = {"test": test.pooled, "clients": each.clients, "curves": tally.curves(classes)}
-    if (benign := benign_class(classes)) is not None:
+    if (benign := benign_class(classes)) is not None and validation.confusion.any():  # private sites send none
         tested, validated = (AttackOdds.of_bins(each, classes.index(benign)) for each in (tally, validation))
         scores["recall_at_false_positives"] = [tested.reached(point) for point in validated.thresholds()]
     if agreement.description.kind == "windows":

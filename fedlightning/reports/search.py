@@ -5,16 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from fedlightning.display import best_validation
+from fedlightning.display import CHOOSABLE_SCORES, best_validation
 
-# What a search may go by, with each score's name in words.
-SEARCH_SCORES = {
-    "f1": "F1",
-    "accuracy": "accuracy",
-    "balanced_accuracy": "balanced accuracy",
-    "auc": "AUC",
-    "loss": "loss",
-}
 SEARCH_KINDS = {"grid": "Grid search", "random": "Random search", "one_at_a_time": "Search of one setting at a time"}
 Runs = Mapping[int, Sequence[dict[str, Any]]]  # each seed's metrics
 
@@ -93,7 +85,7 @@ class Search:
 
     @property
     def title(self) -> str:
-        return f"{SEARCH_KINDS[self.kind]}, by validation {SEARCH_SCORES[self.by]}"
+        return f"{SEARCH_KINDS[self.kind]}, by validation {CHOOSABLE_SCORES[self.by]}"
 
     @property
     def note(self) -> str:
@@ -105,7 +97,7 @@ class Search:
 
     @property
     def sentence(self) -> str:
-        score = f"validation {SEARCH_SCORES[self.by]}"
+        score = f"validation {CHOOSABLE_SCORES[self.by]}"
         if self.unfinished:
             return (
                 f"{self.unfinished:,} of the search's {len(self.trials):,} trials have not finished, so there is no "
@@ -131,7 +123,7 @@ class Search:
                 {"": trial.method}
                 | {key: trial.values.get(key) for key in keys}
                 | {
-                    f"validation {SEARCH_SCORES[self.by]}": fmean(scores) if scores else None,
+                    f"validation {CHOOSABLE_SCORES[self.by]}": fmean(scores) if scores else None,
                     "deviation": stdev(scores) if len(scores) > 1 else None,
                     "outcome": "" if outcome == "done" else outcome,
                 }

@@ -70,6 +70,11 @@ class TrainedRun:
             folder, settings, changed_settings(with_defaults(stored), resolved, kept), metadata, encoder, model.eval()
         )
 
+    @property
+    def has_other_data(self) -> bool:
+        """Whether the overrides name other data than the run's, or read them in another way."""
+        return any(key.startswith("data") for key in self.changes)
+
     def detector(self, benign: str | None = None) -> Detector:
         """The model as a detector that runs on torch."""
         source, classes, encoder = self.settings.data, self.metadata["classes"], self.encoder

@@ -26,8 +26,8 @@ def final_scores(
 ) -> Scores:
     """`class_scores` and, if a class is benign, those of the model as a detector. By default its name tells."""
     rows, benign = clients.rows_of(clients.test_split), benign or benign_class(classes)
-    tested = predict(clients.test_split, {})
-    scores = class_scores(predict, tested, clients, classes, own_models, clients.copied_in_training(rows))
+    tested, copied = predict(clients.test_split, {}), clients.copied_in_training(rows)
+    scores = class_scores(predict, tested, clients, classes, own_models, copied) | {"trained_on": int(copied.sum())}
     if benign is None:
         return scores
     index, (logits, y) = classes.index(benign), tested

@@ -6,8 +6,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from fedlightning.display import CHOOSABLE_SCORES
 from fedlightning.errors import require
-from fedlightning.reports.search import SEARCH_KINDS, SEARCH_SCORES
+from fedlightning.reports.search import SEARCH_KINDS
 from fedlightning.seeds import Purpose, generator, key_of_name
 
 MAX_TRIALS = 1000
@@ -29,8 +30,8 @@ def check_search(kind: Any, vary: Mapping[str, Any], trials: Any, pick_by: Any, 
     require(kind in (None, *SEARCH_KINDS), f"{path}: search is {kind!r}; choose from {', '.join(SEARCH_KINDS)}.")
     require(bool(vary) or not kind, f"{path}: a search needs vary, with the values to try.")
     require(
-        pick_by is None or (bool(kind) and pick_by in list(SEARCH_SCORES)),
-        f"{path}: pick_by goes with search, and is one of {', '.join(SEARCH_SCORES)}.",
+        pick_by is None or (bool(kind) and pick_by in list(CHOOSABLE_SCORES)),
+        f"{path}: pick_by goes with search, and is one of {', '.join(CHOOSABLE_SCORES)}.",
     )
     require(
         type(trials) is int and 1 <= trials <= MAX_TRIALS if kind == "random" else trials is None,
@@ -53,8 +54,8 @@ def check_search(kind: Any, vary: Mapping[str, Any], trials: Any, pick_by: Any, 
 def score_to_pick_by(pick_by: str | None, best_by: str) -> str:
     score = pick_by or best_by.removeprefix("client_")
     require(
-        score in SEARCH_SCORES,
-        f"A search cannot pick by {best_by}. Give the study a pick_by: one of {', '.join(SEARCH_SCORES)}.",
+        score in CHOOSABLE_SCORES,
+        f"A search cannot pick by {best_by}. Give the study a pick_by: one of {', '.join(CHOOSABLE_SCORES)}.",
     )
     return score
 
