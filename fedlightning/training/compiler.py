@@ -4,19 +4,17 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 from torch import Tensor, fx
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedlightning.models import Batch
 from fedlightning.runs.cache import cached_folder, private_folder
 from fedlightning.training import products as own
 from fedlightning.training.clipping import PrivateBatch
-from fedlightning.training.masked_norm import masked_batch_norm
 from fedlightning.training.products import Products
+from fedlightning.training.stand_ins import PLAIN_ATTENTION, masked_batch_norm
 from fedlightning.training.step import Carry, Rates, Step
 from fedlightning.training.torch_internals import compile_to_library, load_library, trace, without_lookups
 
@@ -35,12 +33,18 @@ Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
 def graph_step(
-    step: Step, carry: Carry, batch: Batch | PrivateBatch, rates: Rates, products: Products | None, compiled: bool
+    step: Step,
+    carry: Carry,
+    batch: Batch | PrivateBatch,
+    rates: Rates,
+    products: Products | None,
+    compiled: bool,
+    halved: bool = False,
 ) -> Step:
     """The step for arguments shaped like these. Models that differ only in the values of tensors share a compiled one.
 
-    With `products`, the graph also works out attention by plain products, which is quicker for a few tokens, and if
-    it is compiled, batch norm leaves out the padding.
+    With `products`, the graph also works out attention over a few tokens by plain products and, if it is compiled,
+    batch norm leaves out the padding. `halved` has our products round to bfloat16.
     """
 
     def flat_step(*values: Tensor) -> tuple[Tensor, ...]:
@@ -49,11 +53,10 @@ def graph_step(
 
     carry, batch = carry.like([value.clone() for value in carry.flat()]), batch._make(map(Tensor.clone, batch))
     inputs = [*carry.flat(), *batch, *map(Tensor.clone, rates)]
-    replacements = own.replacements(products or "torch")
+    replacements = own.replacements(products, halved) | PLAIN_ATTENTION if products else {}
     if products and compiled and batch.mask.ndim == 1:
         replacements |= masked_batch_norm(batch.mask)
-    with sdpa_kernel(SDPBackend.MATH) if products else nullcontext():
-        graph = trace(flat_step, inputs, replacements)
+    graph = trace(flat_step, inputs, replacements)
     constants = _lift_constants(graph)
     kernel = (_for_gpu if batch.x.is_cuda else _for_cpu)(graph, inputs + constants) if compiled else _as_it_is(graph)
     return lambda carry, batch, rates: carry.like(kernel([*carry.flat(), *batch, *rates, *constants]))

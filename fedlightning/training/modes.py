@@ -13,7 +13,7 @@ from fedlightning.models.classifier import batch_norm_layers
 from fedlightning.training.clipping import PrivateBatch, clipped_gradient
 from fedlightning.training.compiler import graph_step
 from fedlightning.training.probe import Needs, close, example_batch
-from fedlightning.training.products import Products, can_build
+from fedlightning.training.products import Products, can_build, can_halve
 from fedlightning.training.replay import Replay
 from fedlightning.training.settings import LocalSettings
 from fedlightning.training.step import Carry, Rates, Step, make_step, read_state, repeat, stack_step
@@ -108,8 +108,12 @@ def build_steps(
     products = wanted.products
     if products in ("small", "all") and not can_build():
         products = "torch"
+    source, halved = step, local.precision == "bfloat16" and not private and can_halve(products)
+    if halved:  # autocast would also convert what lies between the products, which takes longer than they save
+        source = make_step(model, local.optimizer)
+        source = stack_step(source) if mode.stack > 1 else source
     for compiled in [True] * wanted.compiled + [False] * bool(products):
-        build = partial(graph_step, step, carry, traced, rates, products, compiled)
+        build = partial(graph_step, source, carry, traced, rates, products, compiled, halved)
         if graph := attempt("compiled" if compiled else "traced", build, carry, checked):
             step, mode = graph, mode._replace(compiled=compiled, products=products)
             break

@@ -11,7 +11,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,15 +23,20 @@ from fedlightning.runs.cache import cached_folder
 log = logging.getLogger(__name__)
 
 Products = Literal["torch", "small", "all"]  # which are ours; the three round differently
+Multiply = Callable[[Tensor, Tensor, int], Tensor]
 
 _SOURCE = Path(__file__).with_name("product.cpp")
 _SMALL = 64 * 64  # elements of the right matrix
+_TERMS_WORTH_HALVING = 32
 _aten = torch.ops.aten
 
 _operators = torch.library.Library("fedlightning", "DEF")
-_operators.define("product(Tensor left, Tensor right, int summed) -> Tensor", tags=[torch.Tag.flexible_layout])
+_operators.define(
+    "product(Tensor left, Tensor right, int summed, bool halved) -> Tensor", tags=[torch.Tag.flexible_layout]
+)
 operator = torch.ops.fedlightning.product.default
-C_DECLARATION = "AOTITorchError aoti_torch_cpu_product(AtenTensorHandle, AtenTensorHandle, int64_t, AtenTensorHandle*)"
+C_DECLARATION = """AOTITorchError aoti_torch_cpu_product(
+    AtenTensorHandle left, AtenTensorHandle right, int64_t summed, int32_t halved, AtenTensorHandle* out)"""
 
 
 def fastest_products(threads: int) -> Products:
@@ -72,24 +77,23 @@ def library(flags: tuple[str, ...] = ("-march=native",)) -> ctypes.CDLL:
     key = [_SOURCE.read_text(), flags, torch.__version__, dict(torch.cpu.get_capabilities())]
     loaded = ctypes.CDLL(str(cached_folder("steps", key, build) / "product.so"), ctypes.RTLD_GLOBAL)
     address, number = ctypes.c_void_p, ctypes.c_int64
-    loaded.product.argtypes = [address, address, address, address, number, number, address, address, number]
+    loaded.product.argtypes = [*[address] * 4, number, number, *[address] * 3, ctypes.c_bool]
     return loaded
 
 
-def product(left: Tensor, right: Tensor, summed: int) -> Tensor:
-    """[batch, *rows, *terms] × [batch, terms, columns] → [batch, rows, columns], where `summed` axes are the terms.
+def product(left: Tensor, right: Tensor, summed: int, halved: bool = False) -> Tensor:
+    """float32 [batch, *rows, *terms] × [batch, terms, columns] → [batch, rows, columns]. `summed` axes are the terms.
 
-    Both are float32, and may be any view, such as the overlapping patches of a convolution.
+    Both may be any view, such as the overlapping patches of a convolution. `halved` rounds them to bfloat16.
     """
-    out, of_left = _empty_product(left, right, summed), (_array(left.shape), _array(left.stride()), left.ndim, summed)
-    if library().product(
-        out.data_ptr(), left.data_ptr(), *of_left, right.data_ptr(), _array(right.stride()), out.shape[2]
-    ):
+    out = _empty_product(left, right, summed, halved)
+    of_left, of_right = ((each.data_ptr(), _array(each.shape), _array(each.stride())) for each in (left, right))
+    if library().product(out.data_ptr(), *of_left, left.ndim, summed, *of_right, halved):
         raise MemoryError
     return out
 
 
-def _empty_product(left: Tensor, right: Tensor, summed: int) -> Tensor:
+def _empty_product(left: Tensor, right: Tensor, summed: int, halved: bool) -> Tensor:
     return left.new_empty(left.shape[0], math.prod(left.shape[1:-summed]), right.shape[2])
 
 
@@ -102,23 +106,34 @@ _operators.impl("product", product, "CPU")
 _operators.impl("product", _empty_product, "Meta")
 
 
-def replacements(products: Products) -> dict[Any, Callable[..., Any]]:
+def can_halve(products: Products | None) -> bool:
+    """Whether our products can take bfloat16 by themselves, in a step that otherwise keeps to float32."""
+    return products == "all" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+
+
+def replacements(products: Products, halved: bool = False) -> dict[Any, Callable[..., Any]]:
     """For `make_fx`: what stands in for torch's operators. One that gives NotImplemented leaves torch's in place."""
+
+    def multiply(left: Tensor, right: Tensor, summed: int = 1) -> Tensor:
+        return operator(left, right, summed, halved and right.shape[1] >= _TERMS_WORTH_HALVING)
 
     def suits(left: Tensor, right: Tensor) -> bool:
         return _are_plain(left, right) and (products == "all" or math.prod(right.shape[-2:]) <= _SMALL)
 
     def bmm(left: Tensor, right: Tensor) -> Any:
-        return operator(left, right, 1) if suits(left, right) else NotImplemented
+        return multiply(left, right) if suits(left, right) else NotImplemented
 
     def mm(left: Tensor, right: Tensor) -> Any:
-        return operator(left[None], right[None], 1).squeeze(0) if suits(left, right) else NotImplemented
+        return multiply(left[None], right[None]).squeeze(0) if suits(left, right) else NotImplemented
 
     def addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Any:
         return mm(left, right) + bias if beta == alpha == 1 and suits(left, right) else NotImplemented
 
     small: dict[Any, Callable[..., Any]] = {_aten.bmm.default: bmm, _aten.mm.default: mm, _aten.addmm.default: addmm}
-    convolutions = {_aten.convolution.default: _convolution, _aten.convolution_backward.default: _convolution_backward}
+    convolutions = {
+        _aten.convolution.default: partial(_convolution, multiply),
+        _aten.convolution_backward.default: partial(_convolution_backward, multiply),
+    }
     return {"torch": {}, "small": small, "all": small | convolutions}[products]
 
 
@@ -126,14 +141,16 @@ def _are_plain(*tensors: Tensor) -> bool:
     return all(each.dtype == torch.float32 and each.is_cpu and each.numel() for each in tensors)
 
 
-def _convolution(maps: Tensor, filters: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+def _convolution(multiply: Multiply, maps: Tensor, filters: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     if not (padding := _simple_padding(maps, filters, *settings)):
         return NotImplemented
-    out = _laid_out_as(maps, _convolve(maps, filters, padding))
+    out = _laid_out_as(maps, _convolve(multiply, maps, filters, padding))
     return out if bias is None else out + bias[:, None, None]
 
 
-def _convolution_backward(gradient: Tensor, maps: Tensor, filters: Tensor, _: Any, *rest: Any) -> Any:
+def _convolution_backward(
+    multiply: Multiply, gradient: Tensor, maps: Tensor, filters: Tensor, _: Any, *rest: Any
+) -> Any:
     *settings, (of_maps, of_filters, of_bias) = rest
     if not (padding := _simple_padding(maps, filters, *settings)):
         return NotImplemented
@@ -141,11 +158,11 @@ def _convolution_backward(gradient: Tensor, maps: Tensor, filters: Tensor, _: An
     to_maps = to_filters = None
     if of_maps:
         full = [size - 1 - padded for size, padded in zip(kernel, padding, strict=True)]
-        to_maps = _laid_out_as(maps, _convolve(gradient, filters.flip(2, 3).transpose(0, 1), full))
+        to_maps = _laid_out_as(maps, _convolve(multiply, gradient, filters.flip(2, 3).transpose(0, 1), full))
     if of_filters:
         patches = _patches(maps, kernel, padding).permute(0, 4, 5, 6, 1, 2, 3)
-        sums = operator(patches, gradient.permute(0, 2, 3, 1).reshape(1, -1, outputs), 3)
-        to_filters = sums.view(*kernel, inputs, outputs).permute(3, 2, 0, 1).contiguous()
+        sums = multiply(patches, gradient.permute(0, 2, 3, 1).reshape(1, -1, outputs), 3)
+        to_filters = sums.view(inputs, *kernel, outputs).permute(3, 0, 1, 2).contiguous()
     return to_maps, to_filters, gradient.sum((0, 2, 3)) if of_bias else None
 
 
@@ -157,19 +174,19 @@ def _simple_padding(maps: Tensor, filters: Tensor, *settings: Any) -> Sequence[i
     return padding if simple and padding[0] < filters.shape[2] and padding[1] < filters.shape[3] else None
 
 
-def _convolve(maps: Tensor, filters: Tensor, padding: Sequence[int]) -> Tensor:
+def _convolve(multiply: Multiply, maps: Tensor, filters: Tensor, padding: Sequence[int]) -> Tensor:
     patches, outputs = _patches(maps, filters.shape[2:], padding), len(filters)
-    sums = operator(patches, filters.permute(2, 3, 1, 0).reshape(1, -1, outputs), 3)
+    sums = multiply(patches, filters.flatten(1).T[None], 3)
     return sums.view(*patches.shape[1:4], outputs).permute(0, 3, 1, 2)
 
 
 def _patches(maps: Tensor, kernel: Sequence[int], padding: Sequence[int]) -> Tensor:
-    """A view [1, batch, height, width, *kernel, channels]."""
+    """A view [1, batch, height, width, channels, *kernel]."""
     padded = nn.functional.pad(maps.permute(0, 2, 3, 1), (0, 0, padding[1], padding[1], padding[0], padding[0]))
     batch, height, width, channels = padded.shape
-    shape = 1, batch, height - kernel[0] + 1, width - kernel[1] + 1, *kernel, channels
+    shape = 1, batch, height - kernel[0] + 1, width - kernel[1] + 1, channels, *kernel
     within = width * channels, channels
-    return padded.contiguous().as_strided(shape, (0, height * width * channels, *within, *within, 1))
+    return padded.contiguous().as_strided(shape, (0, height * width * channels, *within, 1, *within))
 
 
 def _laid_out_as(maps: Tensor, result: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
-"""Our own products, convolutions and masked batch norm, against torch's."""
+"""Our own products, convolutions, attention and masked batch norm, against torch's."""
 
 import logging
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,10 +12,10 @@ from torch import nn
 
 from fedlightning.models import Classifier
 from fedlightning.training import products
-from fedlightning.training.masked_norm import masked_batch_norm
 from fedlightning.training.modes import ExecutionMode, build_steps
 from fedlightning.training.probe import Needs
 from fedlightning.training.settings import LocalSettings
+from fedlightning.training.stand_ins import PLAIN_ATTENTION, masked_batch_norm
 from fedlightning.training.torch_internals import trace
 from tests.training.helpers import MODELS, model_and_samples, steps_for, train
 
@@ -24,7 +26,7 @@ LAYOUTS = st.sampled_from(["rows", "columns", "apart", "repeated"])
 
 
 def matrices(batch, rows, columns, layout):
-    """Whole numbers, whose products are exact in any order. What lies between them must never be read."""
+    """Whole numbers, whose products are exact in any order, also as bfloat16. What lies between must stay unread."""
     values = torch.randint(-9, 10, (batch, rows, columns)).float()
     if layout == "apart":
         return torch.full((batch, rows + 1, 2 * columns), torch.nan)[:, 1:, ::2].copy_(values)
@@ -32,11 +34,18 @@ def matrices(batch, rows, columns, layout):
 
 
 @settings(max_examples=200)
-@given(st.integers(1, 3), SIZES, SIZES, SIZES, LAYOUTS, LAYOUTS)
-def test_a_product_of_any_sizes_and_layouts_is_exact(batch, rows, terms, columns, of_left, of_right):
+@given(st.integers(1, 3), SIZES, SIZES, SIZES, LAYOUTS, LAYOUTS, st.booleans())
+def test_a_product_of_any_sizes_and_layouts_is_exact(batch, rows, terms, columns, of_left, of_right, halved):
     torch.manual_seed(0)
     left, right = matrices(batch, rows, terms, of_left), matrices(batch, terms, columns, of_right)
-    assert torch.equal(products.product(left, right, 1), left @ right)
+    assert torch.equal(products.product(left, right, 1, halved), left @ right)
+
+
+@pytest.mark.skipif(not products.can_halve("all"), reason="needs bfloat16")
+def test_a_halved_product_rounds_as_torch_does():
+    left, right = torch.randn(2, 3, 40, 40, generator=torch.manual_seed(0))
+    expected = left.bfloat16().float() @ right.bfloat16().float()
+    torch.testing.assert_close(products.product(left, right, 1, halved=True), expected, rtol=0, atol=1e-4)
 
 
 def test_narrower_vectors_give_the_same_bits(monkeypatch):
@@ -48,6 +57,7 @@ def test_narrower_vectors_give_the_same_bits(monkeypatch):
     torch.testing.assert_close([products.product(*pair, 1) for pair in pairs], native, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("halved", [False, True])
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize(
     ("kernel", "options", "is_ours"),
@@ -60,15 +70,15 @@ def test_narrower_vectors_give_the_same_bits(monkeypatch):
         ((3, 3), {"dilation": 2}, False),
     ],
 )
-def test_a_convolution_and_its_gradients(kernel, options, is_ours, memory_format):
+def test_a_convolution_and_its_gradients(kernel, options, is_ours, memory_format, halved):
     def function(*values):
         out, pull_back = torch.func.vjp(lambda *each: nn.functional.conv2d(*each, **options), *values)
         return out, *pull_back(out % 3)
 
     torch.manual_seed(0)
-    maps, *rest = (torch.randint(-3, 4, shape).float() for shape in [(2, 3, 6, 7), (5, 3, *kernel), (5,)])
+    maps, *rest = (torch.randint(-2, 3, shape).float() for shape in [(2, 4, 6, 7), (5, 4, *kernel), (5,)])
     inputs = [maps.contiguous(memory_format=memory_format), *rest]
-    graph = trace(function, inputs, products.replacements("all"))
+    graph = trace(function, inputs, products.replacements("all", halved))
     found = graph(*inputs)
     assert ("aten.convolution" not in graph.code) == is_ours
     torch.testing.assert_close(found, function(*inputs), rtol=0, atol=0)
@@ -94,6 +104,27 @@ def test_which_products_are_ours(level, expected):
 def test_the_processor_decides(processor, threads, expected, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: processor)
     assert products.fastest_products(threads) == expected
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options", "is_ours"),
+    [
+        (4, {}, True),
+        (17, {}, False),
+        (4, {"is_causal": True}, False),
+        (4, {"scale": 0.1}, False),
+        (4, {"attn_mask": torch.eye(4, dtype=torch.float64)}, False),
+    ],
+)
+def test_attention_and_its_gradients(tokens, options, is_ours):
+    def function(*values):
+        out, pull_back = torch.func.vjp(partial(nn.functional.scaled_dot_product_attention, **options), *values)
+        return out, *pull_back(out.sin())
+
+    inputs = list(torch.randn(3, 2, 3, tokens, 8, dtype=torch.float64, generator=torch.manual_seed(0)))
+    graph = trace(function, inputs, PLAIN_ATTENTION)
+    assert ("flash" not in graph.code) == is_ours
+    torch.testing.assert_close(graph(*inputs), function(*inputs))
 
 
 @pytest.mark.parametrize("affine", [True, False])
@@ -127,6 +158,17 @@ def assert_trains_as_eager(model, x, y, mode):
 def test_a_traced_step_with_our_products_trains_as_the_eager_one(name, stack):
     model, (x, y) = model_and_samples(name, 56)
     assert_trains_as_eager(model, x, y, ExecutionMode(stack, products="all"))
+
+
+@pytest.mark.parametrize("name", ["FedDynST", "RBTNet"])
+def test_with_bfloat16_its_losses_are_nearly_the_eager_ones(name):
+    model, (x, y) = model_and_samples(name, 64)
+    halved = replace(SETTINGS, precision="bfloat16")
+    eager, ours = (
+        train(model, steps_for(model.float(), halved, mode), [(x.float(), y)], halved)[0].losses
+        for mode in (ExecutionMode(), ExecutionMode(products="all"))
+    )
+    assert ours == pytest.approx(eager, abs=0.01)
 
 
 @pytest.mark.slow
