@@ -16,8 +16,14 @@ from fedlightning.errors import UserError
 from fedlightning.traffic.capture.packets import NO_PORT, SECOND_NS, address_text, timestamps_ns
 
 ENDS = ("time", "src", "dst", "protocol", "src_port", "dst_port")
-# How the files start that `--packets` and `--scores` write, for captures and for tables.
-_HEADERS = (f"frame,{','.join(ENDS)},".encode(), f"{','.join(ENDS)},score,attack,".encode(), b"row,score,attack,")
+# How the files start that `--packets`, `--scores`, `predict` and `importance` write.
+_HEADERS = (
+    f"frame,{','.join(ENDS)},".encode(),
+    f"{','.join(ENDS)},score,attack,".encode(),
+    b"row,score,attack,",
+    b"client,label,predicted,",
+    b"feature,importance,",
+)
 _STDIN = 0
 
 
