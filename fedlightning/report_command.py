@@ -6,9 +6,10 @@ import argparse
 def run_report(arguments: argparse.Namespace, flags: list[str]) -> str:
     from fedlightning.reports import report
 
-    return str(report(arguments.folder, arguments.target))
+    return str(report(arguments.folders, arguments.target, out=arguments.out))
 
 
 def add_arguments(report: argparse.ArgumentParser) -> None:
-    report.add_argument("folder", metavar="DIR", help="a run folder or a study folder")
+    report.add_argument("folders", nargs="+", metavar="DIR", help="a run folder, a study folder, or runs to compare")
+    report.add_argument("--out", metavar="DIR", help="write here, in place of the folder itself; several runs need it")
     report.add_argument("--target", type=float, metavar="ACCURACY", help="count the rounds to this validation accuracy")

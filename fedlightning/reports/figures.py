@@ -1,184 +1,170 @@
-"""A report's plots, as SVG."""
+"""A report's plots."""
 
-import io
-import warnings
+import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from statistics import fmean
+from typing import NamedTuple
 
-import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator, NullLocator
 
-from fedlightning.display import SCORES, printable, shortened
-from fedlightning.reports.results import Results, Row, at, megabytes
+from fedlightning.display import SCORES, shown_loss
+from fedlightning.reports.charts import GREY, Chart, Series, dot_chart, line_chart, svg_file
+from fedlightning.reports.results import Measure, Metrics, Results, Row, at, megabytes
 
-_STYLE: Any = {
-    "text.parse_math": False,  # names come from users' files
-    "svg.fonttype": "none",
-    "svg.hashsalt": "fedlightning",
-    "font.size": 9,
-    "axes.grid": True,
-    "grid.alpha": 0.3,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "figure.constrained_layout.use": True,
-}
-_LABEL_LENGTH = 56
-_LEGEND_COLUMNS = 3
+_CLIENTS_IN_COLOUR = 10
+_OVER_SEEDS = "the mean over the seeds, in a band of one standard deviation. A ring marks each run's chosen round."
 
 
 class Plot(NamedTuple):
     name: str
     caption: str
-    svg: bytes
+    charts: list[Chart]
+    group: str = ""  # of the rows that it shows
+
+    def file(self, results: Results) -> bytes:
+        partly = "trained and validated on partly simulated data, tested on real data"
+        data = "simulated data" if results.simulated else partly if results.partly_simulated else ""
+        return svg_file(self.charts, ", ".join(filter(None, (self.group, data))))
 
 
-def plots(results: Results) -> list[Plot]:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw the text
-        return [Plot(name, caption, _svg(figure, results)) for name, caption, figure in _figures(results)]
-
-
-def _figures(results: Results) -> Iterator[tuple[str, str, Figure]]:
+def score_plots(results: Results) -> Iterator[Plot]:
     for number, (factor, rows) in enumerate(results.factors.items(), 1):
-        if len(rows) > 1:
-            yield f"scores_{number}", _caption(factor, "Global test set: each seed, and their mean."), _scores(rows)
+        if len(rows) > 1 and any(row.runs for row in rows):
+            yield Plot(f"scores_{number}", "Global test set: each seed, and their mean.", _scores(rows), factor)
         if len({_budget(row) for row in rows} - {None}) > 1:
             caption = "Accuracy against ε: each seed, and their mean. A dashed line is the same without privacy."
-            yield f"privacy_{number}", _caption(factor, caption), _against_epsilon(rows)
+            yield Plot(f"privacy_{number}", caption, [_against_epsilon(rows)], factor)
         if len(rows) > 1 and any("upload" in metrics for row in rows for metrics in row.all_runs):
             caption = "Accuracy against all that the clients sent up: each seed, and their mean."
-            yield f"uploads_{number}", _caption(factor, caption), _against_uploads(rows)
+            yield Plot(f"uploads_{number}", caption, [_against_uploads(rows)], factor)
+
+
+def training_plots(results: Results) -> Iterator[Plot]:
+    if results.kind == "run":
+        yield from _training_of_run(results.rows[0].all_runs[0], results.weights)
+        return
     for number, (name, rows) in enumerate(results.groups.items(), 1):
-        if any(metrics["history"] for row in rows for metrics in row.all_runs):
-            caption = "Validation by round: the mean over the seeds, in a band of one standard deviation."
-            yield f"convergence_{number}", _caption(name, caption), _convergence(rows)
-        if any(metrics["curves"] for row in rows for metrics in row.all_runs):
-            caption = "Global test set: mean curves, of the attack class or of each class against the rest."
-            yield f"curves_{number}", _caption(name, caption), _curves(rows)
+        validation = {f"Validation {SCORES[key]}": at("validation", key) for key in ("accuracy", "f1")}
+        lines = {title: _by_round(rows, measure, 1) for title, measure in validation.items()}
+        if charts := [line_chart(title, "round", series) for title, series in lines.items() if series]:
+            yield Plot(f"convergence_{number}", f"By round: {_OVER_SEEDS}", charts, name)
+        if losses := _by_round(rows, _training_loss, math.inf):
+            chart = line_chart("Training loss", "round", losses, log_y=_spans_decades(losses))
+            yield Plot(f"loss_{number}", "The clients' mean, by samples.", [chart], name)
 
 
-def _scores(rows: list[Row]) -> Figure:
-    keys = ("accuracy", "recall", "f1", "false_positive_rate")
-    shown = [key for key in keys if any(row.by_seed(at("test", key)) for row in rows)] or ["accuracy"]
-    figure = Figure((11, 1 + 0.26 * len(rows)))
-    panels = figure.subplots(1, len(shown), sharey=True, squeeze=False)[0]
-    for axes, key in zip(panels, shown, strict=True):
-        values = {place: [*found.values()] for place, row in enumerate(rows) if (found := row.by_seed(at("test", key)))}
-        places = [place for place, seeds in values.items() for _ in seeds]
-        axes.plot([value for seeds in values.values() for value in seeds], places, "o", ms=4, alpha=0.4)
-        axes.plot([np.mean(seeds) for seeds in values.values()], list(values), "k|", ms=11, mew=2)
-        axes.set(xlabel=SCORES[key], ylim=(len(rows) - 0.5, -0.5))
-        axes.xaxis.set_major_locator(MaxNLocator(4))
-    panels[0].set_yticks(range(len(rows)), [_label(row) for row in rows])
-    return figure
+def curve_plots(results: Results) -> Iterator[Plot]:
+    for number, (name, rows) in enumerate(results.groups.items(), 1):
+        if roc := _curves(rows, "roc"):
+            charts = [
+                line_chart("Recall against false positives (ROC)", "false-positive rate", roc, log_x=True),
+                line_chart("Precision against recall", "recall", _curves(rows, "precision_recall")),
+            ]
+            caption = "Global test set: the curves of the attack class, or the mean of each class's against the rest."
+            yield Plot(f"curves_{number}", caption, charts, name)
 
 
-def _against_epsilon(rows: list[Row]) -> Figure:
-    figure = Figure((7, 4))
-    axes, accuracy = figure.subplots(), at("test", "accuracy")
+def _training_of_run(metrics: Metrics, weights: list[Metrics]) -> Iterator[Plot]:
+    history, best = metrics["history"], metrics["best_round"]
+
+    def lines(measures: dict[str, Measure]) -> list[Series]:
+        points = {name: [(entry["round"], measure(entry)) for entry in history] for name, measure in measures.items()}
+        found = [Series(name, index, line) for index, (name, line) in enumerate(points.items())]
+        return [series for series in found if any(value is not None for _, value in series.points)]
+
+    if scores := lines({SCORES[key]: at("validation", key) for key in list(SCORES)[:5]}):
+        chart = line_chart("Validation scores", "round", scores, chosen_round=best)
+        yield Plot("convergence_1", "On the clients' validation samples pooled.", [chart])
+    if losses := lines({"training": _training_loss, "validation": at("validation", "loss")}):
+        chart = line_chart("Loss", "round", losses, log_y=_spans_decades(losses), chosen_round=best)
+        caption = "In training, the clients' mean by samples; in validation, the cross-entropy after the round."
+        yield Plot("loss_1", caption, [chart])
+    if weights:
+        chart = line_chart("Aggregation weights", "round", _shares(weights), from_zero=True, chosen_round=best)
+        yield Plot("weights_1", "Each client's share in the mean, in the rounds in which it trained.", [chart])
+
+
+def _training_loss(entry: Metrics) -> float | None:
+    return shown_loss(entry["losses"])
+
+
+def _shares(weights: list[Metrics]) -> list[Series]:
+    names = sorted({name for line in weights for name in line.get("shares", ())})
+    if not names:
+        band = [(line["round"], line["least"], line["most"]) for line in weights]
+        return [
+            Series("the median, between the least and the most", 0, [(w["round"], w["median"]) for w in weights], band)
+        ]
+    points = {name: [(line["round"], at("shares", name)(line)) for line in weights] for name in names}
+    if len(names) <= _CLIENTS_IN_COLOUR:
+        return [Series(name, index, points[name]) for index, name in enumerate(names)]
+    least, *others, most = sorted(names, key=lambda name: fmean(y for _, y in points[name] if y is not None))
+    named = [Series(f"most: {most}", 0, points[most]), Series(f"least: {least}", 1, points[least])]
+    return named + [Series("" if n else f"{len(others)} others", GREY, points[name]) for n, name in enumerate(others)]
+
+
+def _scores(rows: list[Row]) -> list[Chart]:
+    values = {
+        key: [(row.label, list(row.by_seed(at("test", key)).values())) for row in rows]
+        for key in ("accuracy", "recall", "f1", "false_positive_rate")
+    }
+    shown = [key for key, by_row in values.items() if any(seeds for _, seeds in by_row)] or ["accuracy"]
+    return [dot_chart(f"Test {SCORES[key]}", values[key]) for key in shown]
+
+
+def _against_epsilon(rows: list[Row]) -> Chart:
+    budgets, series = sorted({budget for row in rows if (budget := _budget(row))}), []
     for index, method in enumerate(dict.fromkeys(row.method for row in rows)):
-        color, means = f"C{index % 10}", dict[float, float]()
-        for row in rows:
-            if row.method != method or not (seeds := list(row.by_seed(accuracy).values())):
-                continue
-            if budget := _budget(row):
-                means[budget] = float(np.mean(seeds))
-                axes.plot([budget] * len(seeds), seeds, "o", color=color, ms=4, alpha=0.3)
-            else:
-                axes.axhline(float(np.mean(seeds)), color=color, linestyle="--", linewidth=1)
-        if means:
-            label = shortened(printable(method), _LABEL_LENGTH)
-            axes.plot(*zip(*sorted(means.items()), strict=True), marker="_", color=color, label=label)
-    budgets = sorted({budget for row in rows if (budget := _budget(row))})
-    axes.set(xscale="log", xlabel="ε", ylabel="test accuracy")
-    axes.set_xticks(budgets, [f"{budget:g}" for budget in budgets])
-    axes.xaxis.set_minor_locator(NullLocator())
-    axes.legend(frameon=False)
-    return figure
+        found = [(_budget(row), row.by_seed(at("test", "accuracy")).values()) for row in rows if row.method == method]
+        if means := sorted((budget, fmean(seeds)) for budget, seeds in found if budget and seeds):
+            each = [(budget, score) for budget, seeds in found if budget for score in seeds]
+            series.append(Series(method, index, means, faint=each))
+        for level in (fmean(seeds) for budget, seeds in found if seeds and not budget):
+            series.append(Series("" if means else method, index, [(b, level) for b in budgets], dashed=True))
+    return line_chart("Test accuracy", "ε", series, log_x=True)
 
 
-def _against_uploads(rows: list[Row]) -> Figure:
-    figure = Figure((7, 4 + 0.1 * len(rows)))
-    axes = figure.subplots()
+def _against_uploads(rows: list[Row]) -> Chart:
+    series = []
     for index, row in enumerate(rows):
         sizes, scores = row.by_seed(megabytes("up")), row.by_seed(at("test", "accuracy"))
         if points := [(sizes[seed], scores[seed]) for seed in sizes if seed in scores]:
-            color = f"C{index % 10}"
-            axes.plot(*np.transpose(points), "o", color=color, ms=4, alpha=0.3)
-            axes.plot(*np.mean(points, 0), "D", color=color, label=_label(row))
-    axes.set(xscale="log", xlabel="MB up", ylabel="test accuracy")
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-    axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
-    axes.xaxis.set_minor_locator(NullLocator())
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
-    return figure
+            size, score = map(fmean, zip(*points, strict=True))
+            series.append(Series(row.label, index, [(size, score)], faint=points, rings=[size]))
+    return line_chart("Test accuracy", "MB up", series, log_x=True)
 
 
 def _budget(row: Row) -> float | None:
     return next((metrics["privacy"]["budget"] for metrics in row.all_runs if "privacy" in metrics), None)
 
 
-def _convergence(rows: list[Row]) -> Figure:
-    figure, panels = _pair(rows)
-    for axes, key in zip(panels, ("accuracy", "f1"), strict=True):
-        for index, row in enumerate(rows):
-            runs = [[entry["validation"].get(key, np.nan) for entry in m["history"]] for m in row.all_runs]
-            if rounds := min(map(len, runs), default=0):
-                values, numbers = np.array([run[:rounds] for run in runs]), np.arange(1, rounds + 1)
+def _by_round(rows: list[Row], measure: Measure, most: float) -> list[Series]:
+    """Each row's mean over its runs, in the rounds that all of them have. A band stays between 0 and `most`."""
+    series = []
+    for index, row in enumerate(rows):
+        runs = [list(map(measure, metrics["history"])) for metrics in row.all_runs]
+        rounds = min(map(len, runs), default=0)
+        values = np.array([run[:rounds] for run in runs], float)
+        if np.isfinite(values).any():
+            with np.errstate(all="ignore"):  # a run may have diverged
                 mean, deviation = values.mean(0), values.std(0, ddof=min(len(runs) - 1, 1))
-                (line,) = axes.plot(numbers, mean, marker=".", markersize=3, **_line(index, row))
-                low, high = (mean - deviation).clip(0), (mean + deviation).clip(max=1)
-                axes.fill_between(numbers, low, high, color=line.get_color(), alpha=0.08, linewidth=0)
-        axes.set(xlabel="round", ylabel=f"validation {SCORES[key]}")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return _with_legend(figure, panels[0])
+                lows = np.maximum(mean - deviation, values.min(0) if most > 1 else 0)  # a loss may get a log scale
+                highs = np.minimum(mean + deviation, most)
+            numbers, chosen = range(1, rounds + 1), [metrics["best_round"] for metrics in row.all_runs]
+            band = list(zip(numbers, lows.tolist(), highs.tolist(), strict=True)) if len(runs) > 1 else []
+            series.append(Series(row.label, index, list(zip(numbers, mean.tolist(), strict=True)), band, rings=chosen))
+    return series
 
 
-def _curves(rows: list[Row]) -> Figure:
-    figure, (roc, precision_recall) = _pair(rows)
-    for axes, key in ((roc, "roc"), (precision_recall, "precision_recall")):
-        for index, row in enumerate(rows):
-            if found := [metrics["curves"][key] for metrics in row.all_runs if metrics["curves"]]:
-                axes.plot(*np.mean(found, 0), **_line(index, row))
-    roc.set(xscale="log", xlabel="false-positive rate", ylabel="recall")
-    roc.set_xticks([0.001, 0.01, 0.1, 1], ["0.001", "0.01", "0.1", "1"])
-    precision_recall.set(xlabel="recall", ylabel="precision")
-    return _with_legend(figure, roc)
+def _spans_decades(series: list[Series]) -> bool:
+    values = [y for each in series for _, y in each.points if y is not None and math.isfinite(y)]
+    return 0 < 30 * min(values, default=0) < max(values, default=0)
 
 
-def _pair(rows: list[Row]) -> tuple[Figure, Any]:
-    figure = Figure((11, 3.8 + 0.2 * len(rows) / _LEGEND_COLUMNS))
-    return figure, figure.subplots(1, 2)
-
-
-def _line(index: int, row: Row) -> dict[str, Any]:
-    style = ("-", "--", ":", "-.")[index // 10 % 4]
-    return {"color": f"C{index % 10}", "linestyle": style, "linewidth": 1.3 if index else 2.2, "label": _label(row)}
-
-
-def _with_legend(figure: Figure, axes: Axes) -> Figure:
-    if len(axes.lines) > 1:
-        labels = [str(line.get_label()) for line in axes.lines]
-        figure.legend(axes.lines, labels, loc="outside lower center", ncols=_LEGEND_COLUMNS, frameon=False)
-    return figure
-
-
-def _label(row: Row) -> str:
-    return shortened(printable(row.label), _LABEL_LENGTH)
-
-
-def _caption(group: str, text: str) -> str:
-    return f"{group}. {text}" if group else text
-
-
-def _svg(figure: Figure, results: Results) -> bytes:
-    if results.simulated:
-        figure.suptitle("simulated data")
-    elif results.partly_simulated:
-        figure.suptitle("trained and validated on partly simulated data, tested on real data")
-    content = io.BytesIO()
-    figure.savefig(content, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return content.getvalue()
+def _curves(rows: list[Row], key: str) -> list[Series]:
+    found = [[metrics["curves"][key] for metrics in row.all_runs if metrics["curves"]] for row in rows]
+    return [
+        Series(row.label if len(rows) > 1 else "", index, np.mean(curves, 0).T.tolist())
+        for index, (row, curves) in enumerate(zip(rows, found, strict=True))
+        if curves
+    ]

@@ -2,11 +2,15 @@
 
 import csv
 import io
+import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from fedlightning import display
-from fedlightning.reports.results import Difference, Spread
+from fedlightning.reports.results import Difference, Results, Spread
 
 Cell = str | int | float | Spread | Difference | None
 _CSV_PARTS = {Spread: ("", " deviation"), Difference: ("", " low", " high")}
@@ -14,8 +18,10 @@ _LATEX = {
     **{char: f"\\{char}" for char in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "±": r"$\pm$"},
-    **{"η": r"$\eta$", "μ": r"$\mu$", "α": r"$\alpha$", "−": "$-$"},
+    **{"η": r"$\eta$", "μ": r"$\mu$", "α": r"$\alpha$", "−": "$-$", "ε": r"$\varepsilon$", "δ": r"$\delta$"},
 }
+_TO_LATEX = str.maketrans(_LATEX)
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,10 @@ class Table:
     decimals: dict[str, int] = field(default_factory=dict)
 
     @property
+    def quoted(self) -> bool:
+        return "_quoted_" in self.name
+
+    @cached_property
     def columns(self) -> list[str]:
         """Those that have a value in some row."""
         columns = dict.fromkeys(column for row in self.rows for column in row)
@@ -36,9 +46,25 @@ class Table:
 
     def cells(self) -> list[list[str]]:
         """The header and the rows, in words."""
+        return self._cells
+
+    @cached_property
+    def _cells(self) -> list[list[str]]:
         columns = self.columns
         body = [[_words(row.get(column), self.decimals.get(column, 4)) for column in columns] for row in self.rows]
-        return [list(map(display.printable, line)) for line in [columns, *body]]
+        return [list(map(display.printable, columns)), *body]
+
+
+def make_table(
+    results: Results, name: str, title: str, note: str, rows: Iterable[Any], decimals: dict[str, int] | None = None
+) -> Table:
+    return Table(name, f"{title}, simulated data" if results.simulated else title, note, list(rows), decimals or {})
+
+
+def percent(share: float) -> str:
+    """With as many decimals as keep it from rounding to all or none."""
+    distance = min(abs(share), abs(1 - share))
+    return f"{share:.{max(1, -2 - math.floor(math.log10(distance))) if distance else 0}%}"
 
 
 def as_text(table: Table) -> str:
@@ -47,7 +73,7 @@ def as_text(table: Table) -> str:
 
 def as_markdown(table: Table) -> str:
     def escaped(text: str) -> str:
-        return re.sub(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", text)
+        return _MARKUP.sub(r"\\\g<0>", text)
 
     header, *body = ([*map(escaped, line)] for line in table.cells())
     lines = [f"| {' | '.join(line)} |" for line in [header, ["---", *["--:"] * (len(header) - 1)], *body]]
@@ -59,10 +85,14 @@ def as_latex(table: Table) -> str:
     """A table for the booktabs package."""
 
     def escaped(text: str) -> str:
-        return display.printable(text).translate(str.maketrans(_LATEX))
+        return text.translate(_TO_LATEX)
 
     header, *body = (" & ".join(map(escaped, line)) + r" \\" for line in table.cells())
-    lines = [r"\begin{table}", r"\centering", rf"\caption{{{escaped(f'{table.title}. {table.note}')}}}"]
+    lines = [
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{escaped(display.printable(f'{table.title}. {table.note}'))}}}",
+    ]
     lines += [rf"\begin{{tabular}}{{l{'r' * (len(table.columns) - 1)}}}", r"\toprule", header, r"\midrule", *body]
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
 
@@ -99,4 +129,4 @@ def _words(cell: Cell, decimals: int) -> str:
         return f"{cell.mean:+.{decimals}f}{interval}"
     if isinstance(cell, float):
         return f"{cell:,.{decimals}f}"
-    return "-" if cell is None else f"{cell:,}" if isinstance(cell, int) else cell
+    return "-" if cell is None else f"{cell:,}" if isinstance(cell, int) else display.printable(cell)

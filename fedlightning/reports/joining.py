@@ -1,7 +1,7 @@
 """Whether joining the federation beat training alone, for each client."""
 
 from fedlightning.reports.formats import Cell
-from fedlightning.reports.results import Difference, Measure, Metrics, Results, Row, at, paired_difference
+from fedlightning.reports.results import Difference, Measure, Metrics, Results, Row, at, count_pairs, paired_difference
 
 NOTE = (
     "Balanced accuracy with the federation, minus that of the client's model trained alone, with 95% intervals over "
@@ -17,7 +17,7 @@ def joining_rows(results: Results, most_clients: int) -> list[dict[str, Cell]]:
         alone = next((row for row in group if any("alone" in metrics for metrics in row.all_runs)), None)
         if alone:
             clients = list(dict.fromkeys(metrics["alone"] for metrics in alone.all_runs))[:most_clients]
-            federated = list(filter(_federated, group))
+            federated = [row for row in group if row.federated]
             rows += [_compared(client, joined, alone) for client in clients for joined in federated]
     return rows
 
@@ -34,14 +34,8 @@ def _compared(client: str, joined: Row, alone: Row) -> dict[str, Cell]:
         "better there?": _verdict(client_gap),
         "global test": global_gap,
         "better overall?": _verdict(global_gap),
+        "pairs": count_pairs(joined, alone),
     }
-
-
-def _federated(row: Row) -> bool:
-    def training_clients(metrics: Metrics) -> set[str]:
-        return {name for entry in metrics["history"] for name in entry["clients"]}
-
-    return any(len(training_clients(metrics)) > 1 for metrics in row.all_runs)
 
 
 def _on_global_test(client: str) -> Measure:

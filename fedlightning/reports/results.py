@@ -3,23 +3,24 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-import yaml
-from scipy.special import stdtrit
-
+from fedlightning.config.files import flatten, read_yaml
+from fedlightning.display import best_validation
 from fedlightning.errors import require
 from fedlightning.reports.search import Search
+from fedlightning.reports.settings import Settings, changes, in_words, model_name
 from fedlightning.runs.folder import RunFolder
 from fedlightning.runs.formats import STUDY_FORMAT, read_stored
+from fedlightning.runs.weights import read_weights
 
 Metrics = dict[str, Any]
-Measure = Callable[[Metrics], float | None]
+Measure = Callable[[Metrics], Any]  # a number, or None where it is undefined
 TABLES_QUOTED = ("global", "clients", "by_client", "rounds")
 
 
@@ -51,10 +52,17 @@ class Row:
     value: str = ""
     base: bool = False  # the value is the base config's own
     arms: tuple[str, ...] = ()  # the folders of its runs; rows with the same settings share them
+    folders: tuple[str, ...] = ()  # of the runs that were given for a comparison
+    changes: str | None = None  # its settings that differ from the base's, in words; None before its first run
 
     @property
     def all_runs(self) -> list[Metrics]:
         return [metrics for parts in self.runs.values() for metrics in parts]
+
+    @property
+    def federated(self) -> bool:
+        """Unlike a reference model, or a control that pools the clients or trains one alone."""
+        return any(len({name for e in metrics["history"] for name in e["clients"]}) > 1 for metrics in self.all_runs)
 
     def by_seed(self, measure: Measure) -> dict[int, float]:
         means = {seed: defined_mean(map(measure, parts)) for seed, parts in self.runs.items()}
@@ -65,6 +73,9 @@ class Row:
         if not values:
             return None
         return Spread(fmean(values), stdev(values) if len(values) > 1 else None, len(values), len(self.runs))
+
+    def spreads(self, measures: Mapping[str, Measure]) -> dict[str, Any]:
+        return {name: self.spread(measure) for name, measure in measures.items()}
 
 
 @dataclass(frozen=True)
@@ -98,6 +109,9 @@ class Results:
         settings: The resolved config, as YAML.
         missing: Why a run has no metrics, by its name.
         quotes: Each table from a paper, and whether it was measured on the same data set.
+        config: The settings of the run, of the study's base or of the first run compared, by dotted key.
+        weights: The lines of a single run's `weights.jsonl`.
+        mismatches: Why some of the runs compared do not compare with others.
     """
 
     title: str
@@ -108,6 +122,10 @@ class Results:
     missing: dict[str, str] = field(default_factory=dict)
     quotes: list[tuple[Quote, bool]] = field(default_factory=list)
     search: Search | None = None
+    kind: Literal["run", "study", "comparison"] = "study"
+    config: Settings = field(default_factory=dict)
+    weights: list[Metrics] = field(default_factory=list)
+    mismatches: list[str] = field(default_factory=list)
 
     @property
     def partly_simulated(self) -> bool:
@@ -124,7 +142,7 @@ class Results:
         """The labels of rows that have different settings, and yet the same results on every seed."""
         labels: dict[str, dict[tuple[str, ...], str]] = defaultdict(dict)
         for row in self.rows:
-            if row.arms and row.runs:
+            if row.arms and row.runs and len(self.rows) > 1:
                 outcomes = {seed: list(map(_outcome, parts)) for seed, parts in row.runs.items()}
                 labels[json.dumps(outcomes)].setdefault(row.arms, row.label)
         return [list(by_arms.values()) for by_arms in labels.values() if len(by_arms) > 1]
@@ -136,7 +154,7 @@ class Results:
     @property
     def groups(self) -> dict[str, list[Row]]:
         """Rows that compare with each other: the methods at one setting, or a lone method's values of one factor."""
-        if len({row.method for row in self.rows}) == 1:
+        if self.kind == "comparison" or len({row.method for row in self.rows}) == 1:
             return self.factors
         return {name: list(rows) for name, rows in groupby(self.rows, lambda row: _setting(row.factor, row.value))}
 
@@ -177,6 +195,21 @@ def at(*keys: str) -> Measure:
     return measure
 
 
+def client_mean(key: str, clients: str = "clients") -> Measure:
+    return lambda metrics: defined_mean(scores.get(key) for scores in metrics.get(clients, {}).values())
+
+
+def validation_f1(metrics: Metrics) -> float | None:
+    return best_validation(metrics).get("f1")
+
+
+def tested_alike(runs: Sequence[Metrics]) -> bool:
+    """Whether runs have the same test samples: by their digests or, if one has none, by the classes' sizes."""
+    digests = {at("dataset", "test_digest")(metrics) for metrics in runs}
+    sizes = {frozenset((n, c["support"]) for n, c in m["test"].get("classes", {}).items()) for m in runs}
+    return len(sizes) == 1 and len(digests - {None}) <= 1
+
+
 def megabytes(direction: str) -> Measure:
     """What all rounds sent `up` to the server, or `down` to the clients."""
     return lambda metrics: sum(entry.get("bytes", {}).get(direction, 0) for entry in metrics["history"]) / 1e6 or None
@@ -188,8 +221,14 @@ def paired_difference(row: Row, reference: Row, measure: Measure) -> Difference 
     gaps = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
     if len(gaps) < 2:
         return Difference(gaps[0], None, None) if gaps else None
+    from scipy.special import stdtrit  # a single run's page needs none of scipy
+
     reach = float(stdtrit(len(gaps) - 1, 0.975)) * stdev(gaps) / math.sqrt(len(gaps))
     return Difference(fmean(gaps), fmean(gaps) - reach, fmean(gaps) + reach)
+
+
+def count_pairs(row: Row, reference: Row) -> int:
+    return len(row.runs.keys() & reference.runs.keys())
 
 
 def read_results(path: Path) -> Results:
@@ -200,14 +239,17 @@ def read_results(path: Path) -> Results:
         run.config.is_file(), f"{path} is neither a run folder nor a study folder. Give one that fit or sweep wrote."
     )
     require(run.metrics.is_file(), f"The run in {path} has not finished. Repeat its command with --resume.")
-    metrics, settings = run.read_metrics(), run.config.read_text("utf-8")
-    row = Row(metrics["name"], metrics["name"], {yaml.safe_load(settings)["seed"]: [metrics]})
-    return Results(metrics["name"], metrics["simulated"], settings, [row])
+    metrics, config = run.read_metrics(), flatten(read_yaml(run.config))
+    require("seed" in config, f"{run.config} is damaged, or was not written by fedlightning. Restore it from a copy.")
+    label = model_name(config) if config.get("reference") else metrics["name"]
+    rows, settings = [Row(label, label, {config["seed"]: [metrics]})], run.config.read_text("utf-8")
+    results = Results(metrics["name"], metrics["simulated"], settings, rows, kind="run", config=config)
+    return replace(results, weights=read_weights(run))
 
 
 def _read_study(folder: StudyFolder) -> Results:
     study, rows = read_stored(folder.manifest, STUDY_FORMAT), []
-    missing: dict[str, str] = {}
+    base, missing = flatten(read_yaml(folder.base)), dict[str, str]()
     one_method = len({row["method"] for row in study["rows"]}) == 1
     for row in study["rows"]:
         runs = {}
@@ -220,11 +262,14 @@ def _read_study(folder: StudyFolder) -> Results:
         setting = _setting(row["factor"], row["value"])
         label = setting if one_method and setting else ", ".join(filter(None, (setting, row["method"])))
         arms = tuple(part["folder"] for part in row["parts"])
-        rows.append(Row(label, row["method"], runs, row["factor"], row["value"], row["base"], arms))
+        described = _changes(folder, base, row["parts"][0], study["seeds"])
+        rows.append(Row(label, row["method"], runs, row["factor"], row["value"], row["base"], arms, described))
     search = Search.of(study, [row.runs for row in rows]) if "search" in study else None
     if search:  # the other trials' test scores go no further
         rows = [
-            Row(label, method, {}) if place is None else Row(label, method, rows[place].runs, arms=rows[place].arms)
+            Row(label, method, {})
+            if place is None
+            else replace(rows[place], label=label, factor="", value="", base=False)
             for method, label, place in search.winners
         ]
 
@@ -234,9 +279,20 @@ def _read_study(folder: StudyFolder) -> Results:
         q.config == study["base"] and not study["simulated"] and q.samples in (None, study["samples"]) for q in shown
     ]
     settings = folder.base.read_text("utf-8")
-    results = Results(study["title"], study["simulated"], settings, rows, study["target"], missing, search=search)
+    results = Results(
+        study["title"], study["simulated"], settings, rows, study["target"], missing, search=search, config=base
+    )
     rows = [row for group in results.factors.values() for row in [*group, *_means_over_unseen(group)]]
     return replace(results, rows=rows, quotes=list(zip(shown, same, strict=True)))
+
+
+def _changes(folder: StudyFolder, base: Settings, part: dict[str, Any], seeds: list[int]) -> str | None:
+    """A row's settings are stored with its runs alone."""
+    for config in (folder.run(part["folder"], seed).config for seed in seeds):
+        if config.is_file():
+            each_client = {"control.alone": "each client in turn"} if part["alone"] else {}
+            return in_words(changes(base, flatten(read_yaml(config))) | each_client)
+    return None
 
 
 def _joined(parts: list[tuple[Metrics, str | None]]) -> list[Metrics]:

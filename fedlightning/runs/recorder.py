@@ -49,7 +49,7 @@ def dataset_summary(clients: Clients) -> dict[str, Any]:
     split = clients.dataset.split
     tested = np.sort(clients.hashes[split == clients.test_split])
     return {
-        "kind": "windows" if clients.dataset.windows else "rows",
+        "kind": "windows" if clients.dataset.windows else "rows" if clients.dataset.input_shape is None else "tensors",
         "clients": len(clients.dataset.client.names),
         "train": int((split == Split.TRAIN).sum()),
         "validation": int((split == Split.VALIDATION).sum()),

@@ -1,4 +1,3 @@
-import base64
 import csv
 import io
 import json
@@ -16,6 +15,7 @@ import fedlightning
 from fedlightning.cli import main
 from fedlightning.display import printable
 from fedlightning.reports import formats, tables
+from fedlightning.reports.audit import audit_warnings
 from fedlightning.reports.formats import Difference, Table
 from fedlightning.reports.paths import without_paths
 from fedlightning.reports.results import Quote, Results, Row, Spread, at
@@ -64,12 +64,11 @@ def test_a_fit_leaves_one_self_contained_page_in_which_names_are_text(run):
     page = Page((run / "report.html").read_text())
     assert NAME in page.texts
     assert not {"b", "script", "link"} & {tag for tag, _ in page.tags}
-    sources = [attributes["src"] for tag, attributes in page.tags if tag == "img"]
-    assert len(sources) == 2
-    for source in sources:
-        assert ElementTree.fromstring(base64.b64decode(source.removeprefix("data:image/svg+xml;base64,"))).tag.endswith(
-            "svg"
-        )
+    assert not [attributes for _, attributes in page.tags if "src" in attributes]
+    assert [tag for tag, _ in page.tags].count("svg") == 5
+    files = {path.stem: ElementTree.parse(path).getroot().tag for path in run.glob("figures/*")}
+    names = ("convergence_1", "loss_1", "weights_1", "curves_1")
+    assert files == dict.fromkeys(names, "{http://www.w3.org/2000/svg}svg")
 
 
 def test_the_page_names_the_data_but_not_their_folder(run):
@@ -182,4 +181,4 @@ def test_a_papers_figure_stands_beside_ours_and_says_if_its_data_are_others(same
 @pytest.mark.parametrize(("by_file", "warned"), [(0.95, True), (0.65, False)])
 def test_a_warning_comes_where_the_source_file_predicts_the_label(by_file, warned):
     row = row_of("a", {0: 1.0}, audit={"commonest_class": 0.6, "source_file": by_file})
-    assert bool(re.search("95.0%", "".join(tables.audit_warnings(Results("", False, "", [row]))))) == warned
+    assert bool(re.search("95.0%", "".join(audit_warnings(Results("", False, "", [row]))))) == warned
