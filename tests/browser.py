@@ -38,6 +38,8 @@ class Browser:
 
     def open(self, url, width, height):
         self.call("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=False)
+        self.call("Page.navigate", url="about:blank")  # so that the last page is not taken for the new one
+        self.wait_for("location.href == 'about:blank'")
         self.call("Page.navigate", url=url)
         self.wait_for("location.href != 'about:blank' && document.readyState == 'complete'")
 

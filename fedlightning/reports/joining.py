@@ -8,9 +8,10 @@ NOTE = (
     "the seeds. Its own test samples are of the kinds it already sees; the global test set also has the others' "
     "attacks. Both are scored by the client's own model, where the run has such scores, or else by the global one."
 )
+_TOO_FEW = "needs two seeds"
 
 
-def joining_rows(results: Results, most_clients: int) -> list[dict[str, Cell]]:
+def joining_rows(results: Results, most_clients: int | None = None) -> list[dict[str, Cell]]:
     """A row for each client and federated method, in studies that have a method with `control.alone: "*"`."""
     rows: list[dict[str, Cell]] = []
     for group in results.groups.values():
@@ -18,11 +19,31 @@ def joining_rows(results: Results, most_clients: int) -> list[dict[str, Cell]]:
         if alone:
             clients = list(dict.fromkeys(metrics["alone"] for metrics in alone.all_runs))[:most_clients]
             federated = [row for row in group if row.federated]
-            rows += [_compared(client, joined, alone) for client in clients for joined in federated]
+            rows += [
+                _compared(client, joined, alone, bool(results.missing)) for client in clients for joined in federated
+            ]
     return rows
 
 
-def _compared(client: str, joined: Row, alone: Row) -> dict[str, Cell]:
+def joining_sentence(results: Results) -> str:
+    """Empty unless two seeds or more can tell."""
+    by_method: dict[Cell, list[dict[str, Cell]]] = {}
+    for row in joining_rows(results):
+        if row["better overall?"] not in (None, _TOO_FEW):
+            by_method.setdefault(row["joining with"], []).append(row)
+
+    def count(rows: list[dict[str, Cell]], column: str) -> str:
+        better, worse = (sum(row[column] == answer for row in rows) for answer in ("yes", "no"))
+        return f"{better} do better and {worse} worse"
+
+    return " ".join(
+        f"With {method}, of {len(rows)} clients, {count(rows, 'better overall?')} than alone on the global test set, "
+        f"and {count(rows, 'better there?')} on their own."
+        for method, rows in by_method.items()
+    )
+
+
+def _compared(client: str, joined: Row, alone: Row, unfinished: bool) -> dict[str, Cell]:
     on_client_test = at("clients", client, "balanced_accuracy")
     client_gap = paired_difference(joined, alone, on_client_test)
     global_gap = paired_difference(joined, alone, _on_global_test(client))
@@ -34,7 +55,7 @@ def _compared(client: str, joined: Row, alone: Row) -> dict[str, Cell]:
         "better there?": _verdict(client_gap),
         "global test": global_gap,
         "better overall?": _verdict(global_gap),
-        "pairs": count_pairs(joined, alone),
+        "pairs": count_pairs(joined, alone) if unfinished else None,
     }
 
 
@@ -50,5 +71,5 @@ def _verdict(gap: Difference | None) -> str | None:
     if gap is None:
         return None
     if gap.low is None or gap.high is None:
-        return "needs two seeds"
+        return _TOO_FEW
     return "yes" if gap.low > 0 else "no" if gap.high < 0 else "no clear difference"

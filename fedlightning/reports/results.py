@@ -263,7 +263,7 @@ def _read_study(folder: StudyFolder) -> Results:
         label = setting if one_method and setting else ", ".join(filter(None, (setting, row["method"])))
         arms = tuple(part["folder"] for part in row["parts"])
         described = _changes(folder, base, row["parts"][0], study["seeds"])
-        rows.append(Row(label, row["method"], runs, row["factor"], row["value"], row["base"], arms, described))
+        rows.append(Row(label, row["method"], runs, row["factor"], row["value"], row["base"], arms, changes=described))
     search = Search.of(study, [row.runs for row in rows]) if "search" in study else None
     if search:  # the other trials' test scores go no further
         rows = [

@@ -3,6 +3,7 @@
 from statistics import fmean
 
 from fedlightning.display import listed
+from fedlightning.reports.joining import joining_sentence
 from fedlightning.reports.results import Measure, Results, Row, at, paired_difference, tested_alike, validation_f1
 
 _ACCURACY, _F1 = at("test", "accuracy"), at("test", "f1")
@@ -16,7 +17,8 @@ def verdicts(results: Results) -> list[tuple[str, str]]:
         ]
         return [("", " ".join([results.search.sentence, *tested]))]
     by_value = results.kind == "study" and len({row.method for row in results.rows}) == 1
-    return [(name, _verdict(rows, by_value)) for name, rows in results.groups.items()]
+    found = [(name, _verdict(rows, by_value)) for name, rows in results.groups.items()]
+    return [("Joining", sentence), *found] if (sentence := joining_sentence(results)) else found
 
 
 def _verdict(group: list[Row], by_value: bool) -> str:

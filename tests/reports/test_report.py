@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import re
+import shutil
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -19,10 +20,7 @@ from fedlightning.reports.audit import audit_warnings
 from fedlightning.reports.formats import Difference, Table
 from fedlightning.reports.paths import without_paths
 from fedlightning.reports.results import Quote, Results, Row, Spread, at
-from tests.samples import write_table
-from tests.test_commands import TABLE
-
-NAME = "=1+1 <b>x</b> $a_b$ | [c](d) \\e & 50%"
+from tests.reports.conftest import NAME
 
 
 class Page(HTMLParser):
@@ -50,14 +48,9 @@ def table_named(name, *rows, **more):
     return next(table for table in found if table.name == name)
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    rows = write_table(folder / "rows.csv")
-    rows.write_text(rows.read_text().replace("DoS", NAME))
-    settings = {"data.path": rows, "data.label": "verdict", "model": "MLP", "rounds": 2, "devices": 1}
-    fedlightning.fit(TABLE, settings, out=folder / "run")
-    return folder / "run"
+@pytest.fixture
+def run(folders, tmp_path):
+    return shutil.copytree(folders / "table", tmp_path / "run")
 
 
 def test_a_fit_leaves_one_self_contained_page_in_which_names_are_text(run):
@@ -71,10 +64,10 @@ def test_a_fit_leaves_one_self_contained_page_in_which_names_are_text(run):
     assert files == dict.fromkeys(names, "{http://www.w3.org/2000/svg}svg")
 
 
-def test_the_page_names_the_data_but_not_their_folder(run):
+def test_the_page_names_the_data_but_not_their_folder(run, table_settings):
     page = (run / "report.html").read_text()
     assert "path: …/rows.csv" in page
-    assert run.parents[1].name not in page
+    assert table_settings["data.path"].parents[1].name not in page
 
 
 def test_a_folder_at_the_root_is_a_path_in_the_settings_alone():
