@@ -166,7 +166,7 @@ def other_data_table(metrics: dict[str, Any]) -> str:
     if len(body) > _CLIENTS_SHOWN:
         parts[-1] += f"\nand {len(body) - _CLIENTS_SHOWN:,} more labels"
     if any(found["attack"] and name not in unknown for name, found in metrics["flagged"].items()):
-        by_class = {key: metrics[key] for key in ("test", "simulated", "best_round")} | {"clients": {}}
+        by_class: dict[str, Any] = {key: metrics[key] for key in ("test", "simulated", "best_round")} | {"clients": {}}
         parts.append(scores_table(by_class, "By class, on the samples whose class the model knows"))
     return "\n\n".join(parts)
 

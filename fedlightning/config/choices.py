@@ -62,7 +62,8 @@ def refuse_spelled_out_names(values: dict[str, Any], path: str | Path) -> None:
 
 def _usable(base: type) -> Iterator[type]:
     """All the subclasses that have been imported. The parser finds any of them by its name."""
-    for each in base.__subclasses__():
+    subclasses: list[type] = base.__subclasses__()
+    for each in subclasses:
         if not inspect.isabstract(each) and not each.__name__.startswith("_"):
             yield each
         yield from _usable(each)

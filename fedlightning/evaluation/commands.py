@@ -44,9 +44,9 @@ def run_importance(arguments: argparse.Namespace, flags: list[str]) -> str:
     found = importance(arguments.run, flags, **_options(arguments, "out split client benign score repeats max_samples"))
     title = "The {score} is {baseline:.4f} on {samples}. With one feature shuffled, it is worse by:"
     shown = found.head(_FEATURES_SHOWN)
-    rows = [[row.feature, display.number(row.importance), display.number(row.deviation)] for row in shown.itertuples()]
+    rows = zip(shown.feature, map(display.number, shown.importance), map(display.number, shown.deviation), strict=True)
     lines = [
-        title.format(**found.attrs),
+        title.format_map(found.attrs),
         display.table([["feature", f"mean of {arguments.repeats}", "deviation"], *rows]),
     ]
     if len(found) > len(shown):

@@ -109,7 +109,7 @@ class Arms:
         for factor, values in (study.vary or {"": {"": {}}}).items():
             if values == EACH:
                 counts = self._clients({}).label_counts()
-                others = (benign_class(list(counts)), *SIMULATED_LABELS)
+                others = (benign_class(counts.columns.tolist()), *SIMULATED_LABELS)
                 attacks = [label for label in counts if label not in others and counts[label].any()]
                 values = self._training_clients({}) if factor.endswith("client") else attacks
             named = values.items() if isinstance(values, dict) else ((value, {factor: value}) for value in values)

@@ -15,9 +15,17 @@ MAX_TRIALS = 1000
 Trial = tuple[dict[str, str], dict[str, Any]]  # each factor's value in words, and the settings that they come to
 _DIGITS = 3  # of a drawn number, so that the report shows all of it
 # These decide which samples validate, or what their classes are.
-_FIXED = ("split.global_test", "split.validation", "split.test", "split.by", "split.independent", "draws", "site")
+_FIXED: tuple[str, ...] = (
+    "split.global_test",
+    "split.validation",
+    "split.test",
+    "split.by",
+    "split.independent",
+    "draws",
+)
 _FIXED += ("control.alone", "control.unseen_client", "control.unseen_attack", "data", "data.path", "data.test_path")
-_FIXED += ("data.label", "data.label_from", "data.classes", "data.drop_classes", "data.attack_types")
+_FIXED += ("data.label", "data.label_from", "data.classes", "data.drop_classes", "data.attack_types", "site")
+_FIXED += ("data.time_column", "split.benign_only")
 
 
 def is_range(values: Any) -> bool:
