@@ -173,6 +173,15 @@ def test_a_site_with_a_table_takes_home_a_detector_and_a_record(federation, rows
     assert len(rest) == 3 + 3 and all(part["masked"] for entry in rest for part in entry["contents"])
 
 
+def test_the_coordinator_sets_its_thresholds_from_the_sites_histograms(federation, rows, tmp_path):
+    settings = ROWS | {"rounds": 1, "split.validation": 0.4}
+    found = metrics_of(federation.run(TABLE, settings, rows, UNMASKED, TEXTS))["recall_at_false_positives"]
+    exact = simulated(TABLE, settings, rows, tmp_path / "simulated")["recall_at_false_positives"]
+    assert found[0] == exact[0]  # too few benign samples
+    assert found[1]["validation_benign"] == exact[1]["validation_benign"]
+    assert exact[1]["threshold"] <= found[1]["threshold"] < exact[1]["threshold"] + 0.1
+
+
 def test_no_text_of_a_table_leaves_unless_the_site_allows_it(federation, rows, tmp_path):
     federation.serve(TABLE, ROWS)
     assert federation.end(*federation.join(rows, "--disclose", "classes", sites=SITES[:1])) == [2]
