@@ -4,7 +4,7 @@ name: autoencoder_sites
 data:
   class_path: SitesFile
   init_args:
-    window: {context: true}
+    window: {packets: 1, context: true}  # more packets drown the context's share of the error
     caps: {attack: 500, benign: 1000, flow: 50}
 split: {global_test: 0.05, validation: 0.1, test: 0.1, benign_only: true}
 strategy: FedAvg

@@ -11,7 +11,7 @@ strategy: FedAvg
 rounds: 20
 participation: 1
 best_by: benign_error
-local: {epochs: 1, batch_size: 128, learning_rate: 0.003, schedule: cosine}
+local: {epochs: 3, batch_size: 128, learning_rate: 0.003, schedule: cosine}
 model:
   class_path: Autoencoder
-  init_args: {hidden: 64, code: 8, false_positive_rate: 0.01}
+  init_args: {hidden: 64, code: 16, false_positive_rate: 0.01}

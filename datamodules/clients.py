@@ -1,17 +1,15 @@
 """From a source's samples to the clients' shards."""
 
 import hashlib
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from fedlightning.dataset import WINDOW_CLASSES, Dataset, Names, Split, benign_class
-from fedlightning.errors import UserError, require
-from fedlightning.seeds import Purpose, generator, key_of_name
+from fedlightning.errors import require
+from fedlightning.seeds import key_of_name
 from fedlightning.tables.labels import without_unused
 from fedlightning.tables.names import listed, natural_order
 
@@ -20,15 +18,10 @@ from .partitioners import Partitioner
 from .shard import ClientShard, classes_of, targets
 from .splits import (
     SplitSettings,
-    draw_split,
-    independent_split,
     sample_hashes,
-    split_additions,
-    thin_training,
-    time_split,
 )
+from .splitter import Draws, Splitter
 
-Draws = Literal["by_name", "by_position"]
 _SPLITS = (Split.TRAIN, Split.VALIDATION, Split.TEST, Split.GLOBAL_TEST)
 _NO_CONTROL = Control()
 MAX_CLIENTS = 100_000
@@ -65,11 +58,11 @@ class Clients:
         require(
             len(client.names) <= MAX_CLIENTS, f"A run takes {MAX_CLIENTS:,} clients at most, not {len(client.names):,}."
         )
-        splitter, hashes = _Splitter(dataset, settings, seed, draws), sample_hashes(dataset)
+        splitter, hashes = Splitter(dataset, settings, seed, draws), sample_hashes(dataset)
         split, digest = splitter.split(), digest_of(dataset, hashes)
-        notes = splitter.notes_on_time(split) + splitter.withdraw_shared_flows(split)
+        notes = splitter.notes_on_time(split) + splitter.withdraw_attacks(split) + splitter.withdraw_shared_flows(split)
         control.hold_out(dataset, client, split)
-        notes += splitter.withdraw_attacks(split) + splitter.thin(split, hashes)
+        notes += splitter.thin(split, hashes)
         if added:
             require(not partitioner, "Simulated episodes belong to the sites. Set partition to null, or them to 0.")
             sides = splitter.split_additions(added, split)
@@ -139,116 +132,6 @@ class Clients:
         data, none = self.dataset, np.zeros(0, np.int64)
         found = pd.DataFrame({"client": data.client.codes, "split": data.split}).groupby(["client", "split"]).indices
         return [{s: np.asarray(found.get((c, s), none)) for s in _SPLITS} for c in range(len(data.client.names))]
-
-
-@dataclass(frozen=True)
-class _Splitter:
-    """Each of the source's clients splits its own samples, by its own random numbers. `by_position`, all do as one."""
-
-    dataset: Dataset
-    settings: SplitSettings
-    seed: int
-    draws: Draws
-
-    def split(self) -> np.ndarray:
-        data, split = self.dataset, np.array(self.dataset.split)
-        has_global_test, groups = bool((split == Split.GLOBAL_TEST).any()), np.asarray(data.group)
-        if self.settings.independent:
-            drawn = independent_split(data, self.settings, has_global_test, self.seed)
-            return np.where(split == Split.UNDECIDED, drawn, split).astype(split.dtype)
-        if self.draws == "by_name":  # the labels' codes depend on the other clients, but their order by name does not
-            strata = np.argsort(np.argsort(data.label.names))[data.label.codes]
-        else:
-            strata = data.client.codes.astype(np.int64) * len(data.label.names) + data.label.codes
-        undecided = split == Split.UNDECIDED
-        if self.settings.by != "random":
-            rows = np.flatnonzero(undecided & np.isfinite(times := self._times()))
-            labels = data.label.codes[rows] * (self.settings.by == "time")
-            client = data.client.codes[rows].astype(np.int64)
-            flows = pd.factorize(groups[rows])[0] * len(data.client.names) + client
-            strata = client * len(data.label.names) + labels
-            split[rows] = time_split(strata, flows, times[rows], self.settings, has_global_test)
-            return split
-        # Drawn apart, the benign samples have the same sides whatever attacks there are.
-        for part in (~data.is_attack, data.is_attack) if self.settings.benign_only else (undecided,):
-            for key, rows in self._each(data.client, undecided & part):
-                rng = generator(self.seed, Purpose.SPLIT, client=key)
-                split[rows] = draw_split(strata[rows], groups[rows], self.settings, has_global_test, rng)
-        return split
-
-    def notes_on_time(self, split: np.ndarray) -> list[str]:
-        """What a split in time order has left out of `split`, and the labels that it leaves untrained."""
-        if self.settings.by == "random":
-            return []
-        left_out, timeless, label = split == Split.UNDECIDED, np.isnan(self._times()), self.dataset.label
-        counts = {"have no time": left_out & timeless, "are of flows that began before a cut": left_out & ~timeless}
-        notes = [
-            f"{rows.sum():,} samples {why}, and are left out (split.by)." for why, rows in counts.items() if rows.any()
-        ]
-        untrained = np.setdiff1d(label.codes[split > Split.TRAIN], label.codes[split == Split.TRAIN])
-        if len(untrained) and not self.settings.benign_only:
-            names = listed([label.names[code] for code in untrained])
-            notes.append(f"No sample of {names} is early enough to train (split.by).")
-        return notes
-
-    def withdraw_attacks(self, split: np.ndarray) -> list[str]:
-        """With `benign_only`, the attacks that would train leave `split`, in place."""
-        if not self.settings.benign_only:
-            return []
-        attacks = self.dataset.is_attack & (split == Split.TRAIN)
-        split[attacks] = Split.UNDECIDED
-        return (
-            [f"{attacks.sum():,} attack samples are left out of training (split.benign_only)."] if attacks.any() else []
-        )
-
-    def withdraw_shared_flows(self, split: np.ndarray) -> list[str]:
-        """Test samples of a flow that trains at another client leave `split`, in place."""
-        groups, drawn = self.dataset.group, (self.dataset.split == Split.UNDECIDED) & (split >= Split.TEST)
-        shared = drawn & pd.Series(groups).isin(groups[split == Split.TRAIN]).to_numpy()
-        split[shared & (self.draws == "by_name")] = Split.UNDECIDED
-        note = f"{shared.sum():,} test samples are left out, as another client trains on the same flow."
-        return [note] if shared.any() and self.draws == "by_name" else []
-
-    def thin(self, split: np.ndarray, hashes: np.ndarray) -> list[str]:
-        """The training samples that the settings leave out leave `split`, in place. Says how many, and why."""
-        settings, duplicates, surplus = self.settings, 0, 0
-        if not settings.drop_duplicates and settings.max_per_class is None:
-            return []
-        for key, rows in self._each(self.dataset.client, split == Split.TRAIN):
-            rng = generator(self.seed, Purpose.TRAINING_SAMPLE, client=key)
-            repeated, beyond = thin_training(self.dataset.label.codes[rows], hashes[rows], settings, rng)
-            split[rows[repeated]] = split[rows[beyond]] = Split.UNDECIDED
-            duplicates, surplus = duplicates + len(repeated), surplus + len(beyond)
-        notes = []
-        if settings.drop_duplicates:
-            notes.append(f"{duplicates:,} duplicate training samples are left out (split.drop_duplicates).")
-        if settings.max_per_class is not None:
-            notes.append(f"{surplus:,} training samples of common classes are left out (split.max_per_class).")
-        return notes
-
-    def split_additions(self, added: Dataset, split: np.ndarray) -> np.ndarray:
-        real, sides = dict(self._each(self.dataset.client, np.ones(len(split), bool))), np.array(added.split)
-        for key, rows in self._each(added.client, np.ones(len(added), bool)):
-            rng, theirs = generator(self.seed, Purpose.ADDITIONS, client=key), real.get(key, rows[:0])
-            groups, share = self.dataset.group[theirs], self.settings.validation
-            sides[rows] = split_additions(added.group[rows], groups, split[theirs], share, rng)
-        return sides
-
-    def _times(self) -> np.ndarray:
-        if self.dataset.time is None:
-            raise UserError(
-                f"split.by is {self.settings.by}, but these samples have no times. Captures have them, and tables with "
-                "a time column; ready-made windows and data modules do not. Set split.by to random."
-            )
-        return np.asarray(self.dataset.time)
-
-    def _each(self, client: Names, chosen: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Each client's key, and its rows among the chosen."""
-        rows = np.flatnonzero(chosen)
-        if self.draws == "by_position":
-            return iter([(0, rows)] if len(rows) else [])
-        places = pd.Series(rows).groupby(client.codes[rows]).indices
-        return ((key_of_name(client.names[code]), rows[found]) for code, found in places.items())  # type: ignore[call-overload]
 
 
 def samples_of_site(dataset: Dataset, site: str) -> Dataset:

@@ -18,11 +18,12 @@ from fedlightning.config.privacy import (
     require_compatible,
     require_compatible_steps,
 )
-from fedlightning.datamodules.clients import Clients, Draws, samples_of_site
+from fedlightning.datamodules.clients import Clients, samples_of_site
 from fedlightning.datamodules.controls import Control
 from fedlightning.datamodules.partitioners import Partitioner
 from fedlightning.datamodules.sources import Table
 from fedlightning.datamodules.splits import SplitSettings
+from fedlightning.datamodules.splitter import Draws
 from fedlightning.dataset import Dataset, Source
 from fedlightning.errors import require
 from fedlightning.federation.agreement import Agreement

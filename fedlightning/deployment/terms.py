@@ -5,7 +5,7 @@ from copy import deepcopy
 from typing import Any
 
 from fedlightning.config.files import changed_settings, flatten
-from fedlightning.config.reading import resolve_config
+from fedlightning.config.reading import resolve_config, with_defaults
 from fedlightning.config.settings import Config
 from fedlightning.datamodules.controls import Control
 from fedlightning.errors import UserError, require
@@ -51,10 +51,7 @@ def site_settings(
     sent: dict[str, Any], site: str, flags: Sequence[str], allow_import: Sequence[str]
 ) -> tuple[Config, dict[str, Any]]:
     """The coordinator's settings under the site's own flags. They may name no file, and only allowed classes."""
-    require(
-        sent.keys() == set(_SHARED) and all(isinstance(sent[group], dict) for group in _GROUPS),
-        "The coordinator sent settings that are not its to decide, so this site does not join.",
-    )
+    _require_shared(sent)
     source = "the coordinator's settings"
     alone = resolve_config(sent, (), allow_import, source)[1]
     require(
@@ -89,10 +86,21 @@ def require_site_flags(flags: Sequence[str]) -> None:
 
 
 def require_agreed(sent: dict[str, Any], agreed: dict[str, Any]) -> None:
-    ours, theirs = flatten(agreed), flatten(sent)
+    """A run that began before a setting existed has its default."""
+    _require_shared(sent)
+    ours = flatten(agreed)
+    theirs = {key: value for key, value in flatten(with_defaults(sent)).items() if key in ours} | flatten(sent)
     differing = [key for key in ours | theirs if key != "name" and ours.get(key) != theirs.get(key)]
     words = "; ".join(f"{key} is {theirs.get(key)}, not {ours.get(key)}" for key in differing)
     require(not differing, f"The coordinator's settings are not those of --config: {words}.")
+
+
+def _require_shared(sent: dict[str, Any]) -> None:
+    sound = sent.keys() == set(_SHARED) and all(isinstance(sent[group], dict) for group in _GROUPS)
+    require(
+        sound and isinstance(sent["data"].get("init_args", {}), dict),
+        "The coordinator sent settings that are not its to decide, so this site does not join.",
+    )
 
 
 def _file_settings(resolved: dict[str, Any]) -> list[str]:

@@ -19,10 +19,19 @@ _TABLE_LIMITS = """\
 - It knows the classes above and no others, and needs the columns that `detector.json` lists.
 - Its run's scores are for rows of the training tables. Rows from another network or tool may score far worse.
 """
+_BENIGN_ONLY = """\
+- It has learnt benign samples alone, and flags whatever is unlike them, also a harmless change. A score above one half
+  means an error above the threshold, and is no probability.
+"""
 
 
 def model_card(
-    manifest: Manifest, metrics: dict[str, Any], validation: Validation, model: str, client: str | None
+    manifest: Manifest,
+    metrics: dict[str, Any],
+    validation: Validation,
+    model: str,
+    client: str | None,
+    benign_only: bool,
 ) -> str:
     """Markdown. Names from users' files stand in indented blocks, where they stay text."""
     about = [f"run: {printable(metrics['name'])}", f"model: {model}, round {metrics['best_round']}"]
@@ -42,7 +51,8 @@ def model_card(
         parts += [privacy_statement(metrics["privacy"]), _LEFT_OUT]
     else:
         parts += _samples_and_scores(manifest, metrics, validation)
-    parts.append(f"## Limits\n\n{_WINDOW_LIMITS if manifest.table is None else _TABLE_LIMITS}")
+    limits = _WINDOW_LIMITS if manifest.table is None else _TABLE_LIMITS
+    parts.append(f"## Limits\n\n{_BENIGN_ONLY if benign_only else ''}{limits}")
     return "\n\n".join(parts)
 
 

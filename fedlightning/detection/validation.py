@@ -45,7 +45,7 @@ class Validation:
         stored = best_validation(metrics)
         false_positive_rate = stored.get("false_positive_rate")
         two_classes = tuple(manifest.classes) == WINDOW_CLASSES
-        if manifest.table is None or benign_only:
+        if manifest.table is None or two_classes:
             labels = {label for counts in metrics["training"].values() for label in counts if counts[label]}
             scores = metrics.get("validation_attack_scores", [])
             flagged = float(np.mean(np.array(scores) >= LEAST_THRESHOLD)) if scores else None  # to the nearest 1%

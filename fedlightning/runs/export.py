@@ -68,7 +68,8 @@ def export(
         folder = Path(scratch, "detector")
         folder.mkdir()
         (folder / NETWORK).write_bytes(_as_onnx(trained.model))
-        card = model_card(manifest, metrics, validation, type(unwrapped(trained.model)).__name__, client)
+        name, benign_only = type(unwrapped(trained.model)).__name__, trained.settings.split.benign_only
+        card = model_card(manifest, metrics, validation, name, client, benign_only)
         (folder / CARD).write_text(card, "utf-8")
         manifest.write(folder)
         _require_equal(Detector.open(folder), original, probes)

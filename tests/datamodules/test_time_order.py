@@ -25,7 +25,7 @@ def test_each_label_is_cut_at_its_shares_unless_the_order_is_strict():
     assert dealt(labels, times).split.tolist() == [2] * 10 + [1] * 10 + [0] * 80 + [0] * 8 + [1, 2]
     strict = dealt(labels, times, "strict_time")
     assert strict.split.tolist() == [2] + [1] * 11 + [0] * 88 + [2] * 10
-    assert strict.warnings == ("No sample of 'syn' is early enough to train (split.by).",)
+    assert strict.warnings == ("No sample of 'syn' trains (split.by).",)
 
 
 @given(
@@ -49,6 +49,7 @@ def test_what_is_left_out_is_counted():
     assert [warning.partition(",")[0] for warning in data.warnings] == [
         "1 samples have no time",
         "1 samples are of flows that began before a cut",
+        "No sample of 'benign' is tested (split.by).",
     ]
 
 

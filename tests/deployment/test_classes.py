@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import fedlightning
+from fedlightning.config.reading import load_config
+from fedlightning.deployment.terms import require_agreed, shared_settings
+from fedlightning.errors import UserError
 from tests.deployment.test_federation import SHORT, SITES, UNMASKED, federation, rows, weights, windows  # noqa: F401
 from tests.test_commands import FLAD, metrics_of
 
@@ -29,3 +32,12 @@ def test_sites_name_their_attack_types_only_if_they_allow_it(federation, windows
     metrics = metrics_of(federation.folder / "coordinator")
     assert list(metrics["test"]["classes"]) == ["benign", *SITES]
     assert len(metrics["validation_attack_scores"]) == 101
+
+
+def test_a_site_goes_on_with_settings_that_were_sent_before_some_existed():
+    agreed, sent = (shared_settings(load_config("feddynst_sites")[1]) for _ in range(2))
+    del sent["split"]["by"], sent["data"]["init_args"]["attack_types"]
+    require_agreed(sent, agreed)
+    agreed["split"]["by"] = "time"
+    with pytest.raises(UserError, match=r"split.by is random, not time"):
+        require_agreed(sent, agreed)
