@@ -43,16 +43,28 @@ lint: $(INSTALLED)
 
 benchmark: $(INSTALLED) .venv-peers/installed .venv-flower/installed
 	$(BIN)/python -m benchmarks.rounds --peer-python .venv-peers/bin/python
+	$(BIN)/python -m benchmarks.steps
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.captures
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.privacy
 	$(BIN)/python -m benchmarks.sites $(if $(SITES),--sites "$(SITES)")
 
-benchmark-gpu: $(INSTALLED) .venv-peers/installed
-	$(BIN)/python -m pytest -n 8 -m cuda
-	$(BIN)/python -m benchmarks.gpu
-	$(BIN)/python -m benchmarks.rounds --peer-python .venv-peers/bin/python --accelerator cuda --workers 4
+# Each piece is meant to take under ten minutes, and can be made alone, as in `make benchmark-gpu-crowd`.
+benchmark-gpu: $(addprefix benchmark-gpu-,tests replays privacy edge cic crowd rbtnet)
+
+benchmark-gpu-tests: $(INSTALLED)
+	$(BIN)/python -m pytest -n 8 -m cuda -k "not replayed"
+
+benchmark-gpu-replays: $(INSTALLED)
+	$(BIN)/python -m pytest -n 8 -m cuda -k replayed
+
+benchmark-gpu-privacy: $(INSTALLED)
+	$(BIN)/python -m benchmarks.privacy --accelerator cuda
+
+benchmark-gpu-%: $(INSTALLED) .venv-peers/installed
+	$(BIN)/python -m benchmarks.gpu --works $*
+	$(BIN)/python -m benchmarks.rounds --peer-python .venv-peers/bin/python --accelerator cuda --workers 4 --peers pfl --works $*
 
 # pfl's own pins conflict with ours, so the peers get an environment of their own, with the same torch and lightning.
 .venv-peers/installed:
