@@ -11,7 +11,7 @@ from fedlightning.dataset import Dataset, Split
 from fedlightning.errors import require
 from fedlightning.seeds import Purpose, generator, key_of_name
 
-_ROWS_AT_ONCE = 65_536
+_HASHED_AT_ONCE = 16_000  # values, which stay in the processor's cache for the passes over them
 _ROUNDING = 1e-12  # so that the 81st of 100 samples lies beyond a cut at 1 − 0.1 − 0.1
 
 
@@ -142,9 +142,10 @@ def thin_training(
 
 def sample_hashes(dataset: Dataset) -> np.ndarray:
     """64 bits for each sample, equal for samples whose features are all equal."""
-    flat = dataset.x.reshape(len(dataset), -1)
+    flat = np.asarray(dataset.x).reshape(len(dataset), -1)
     odd = np.random.default_rng(0).integers(2**63, size=flat.shape[1], dtype=np.uint64) * 2 + 1
-    parts = (flat[start : start + _ROWS_AT_ONCE] + 0.0 for start in range(0, len(flat), _ROWS_AT_ONCE))  # −0 becomes 0
+    rows = max(1, _HASHED_AT_ONCE // max(1, flat.shape[1]))
+    parts = (flat[start : start + rows] + 0.0 for start in range(0, len(flat), rows))  # −0 becomes 0
     return np.concatenate(
         [pd.util.hash_array(part.ravel(), categorize=False).reshape(part.shape) @ odd for part in parts]
     )

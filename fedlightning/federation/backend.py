@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,8 @@ from fedlightning.federation.messages import (
 from fedlightning.federation.uploads import CompressedUpdate, expanded
 from fedlightning.models.metrics import Scores, Tally
 from fedlightning.strategies import ModelState, Update
+
+_RANKING = ("balanced_accuracy", "f1", "loss")
 
 
 class DeviceUse(NamedTuple):
@@ -62,21 +65,51 @@ class Evaluation(NamedTuple):
     """
 
     pooled: Scores
-    clients: dict[str, Scores]
+    clients: Mapping[str, Scores]
     client_means: dict[str, float]
     exact: Any = None
 
     @classmethod
     def of(cls, pooled: Tally, tallies: Mapping[str, Tally], classes: Sequence[str]) -> "Evaluation":
-        clients = {name: tally.scores(classes) for name, tally in tallies.items()}
-        each = [ranking_scores(scores) for scores in clients.values() if scores["samples"]]
-        means = {key: fmean(scores[key] for scores in each) for key in (each[0] if each else ())}
-        return cls(pooled.scores(classes), clients, means)
+        names, each = tuple(classes), []
+        for tally in tallies.values():
+            samples, *scores = _ranking_of_counts(np.asarray(tally.confusion, np.int64).tobytes(), names)
+            if samples:
+                each.append((*scores, tally.loss_sum / samples))
+        means = dict(zip(_RANKING, map(fmean, zip(*each, strict=True)), strict=False))
+        return cls(pooled.scores(classes), _ScoresOnDemand(tallies, classes), means)
+
+
+class _ScoresOnDemand(Mapping[str, Scores]):
+    """Of thousands of clients, a round reads only a few."""
+
+    def __init__(self, tallies: Mapping[str, Tally], classes: Sequence[str]) -> None:
+        self.tallies, self.classes = tallies, classes
+
+    def __getitem__(self, name: str) -> Scores:
+        return self.tallies[name].scores(self.classes)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.tallies
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tallies)
+
+    def __len__(self) -> int:
+        return len(self.tallies)
+
+
+@lru_cache(4096)
+def _ranking_of_counts(confusion: bytes, classes: tuple[str, ...]) -> tuple[float, float, float]:
+    """The samples, the balanced accuracy and F1. Small clients often have the same counts."""
+    scores = Tally(np.frombuffer(confusion, np.int64).reshape(len(classes), -1), 0.0).scores(classes)
+    ranking = ranking_scores(scores)
+    return scores["samples"], ranking["balanced_accuracy"], ranking["f1"]
 
 
 def ranking_scores(scores: Scores) -> dict[str, float]:
     """A client's scores that can pick the best round. F1 is undefined only with neither attack nor false alarm."""
-    return {key: 1.0 if scores[key] is None else scores[key] for key in ("balanced_accuracy", "f1", "loss")}
+    return {key: 1.0 if scores[key] is None else scores[key] for key in _RANKING}
 
 
 class Backend(ABC):

@@ -30,7 +30,8 @@ class LucidCNN(Classifier):
         self.convolution, self.output = nn.Linear(kernel * shape[1], filters), nn.Linear(filters, len(classes) - 1)
 
     def forward(self, windows: Tensor) -> Tensor:
-        strongest, _ = _Strongest.apply(packet_spans(windows, self.kernel), self.convolution.weight)
+        spans, filters = packet_spans(windows, self.kernel), self.convolution.weight
+        strongest = _Strongest.apply(spans, filters)[0] if self.training else (spans @ filters.T).amax(1)
         return with_zero_logit(self.output((strongest + self.convolution.bias).relu()))
 
 

@@ -80,7 +80,7 @@ class SimulatedBackend(Backend):
 
     def scores(self, logits: Tensor, y: Tensor, split: Split, each_auc: bool) -> Evaluation:
         sizes = self.host.data.sizes[split]
-        each = map(Tally.of, logits.split(sizes), y.split(sizes)) if each_auc else Tally.of_each(logits, y, sizes)
+        each = Tally.of_each(logits, y, sizes, each_auc)
         return Evaluation.of(Tally.of(logits, y), dict(zip(self.names, each, strict=True)), self.classes)
 
     def own_models(self, request: Evaluate, models: Mapping[int, ModelState]) -> dict[int, ModelState]:

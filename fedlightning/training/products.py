@@ -115,6 +115,8 @@ def replacements(products: Products, halved: bool = False) -> dict[Any, Callable
     """For `make_fx`: what stands in for torch's operators. One that gives NotImplemented leaves torch's in place."""
 
     def multiply(left: Tensor, right: Tensor, summed: int = 1) -> Tensor:
+        if left.shape[2:] == (1,):  # an outer product, which a compiler can fuse with its neighbours
+            return left * right
         return operator(left, right, summed, halved and right.shape[1] >= _TERMS_WORTH_HALVING)
 
     def suits(left: Tensor, right: Tensor) -> bool:
