@@ -4,6 +4,7 @@ The prediction: on N GPUs a round takes 1/N of its time on one, but no less than
 leaves out the exchange between the ranks, so it is an upper bound.
 """
 
+import argparse
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -45,8 +46,10 @@ def measure(work: Work, folder: Path) -> list[object]:
 
 def main() -> None:
     head = ["", "steps", "lone step (ms)", "float32, s (accuracy)", "bfloat16", *(f"predicted, {n} GPUs" for n in GPUS)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=["edge", "cic", "crowd", "rbtnet"])
     with tempfile.TemporaryDirectory() as folder:
-        print(table([head, *(measure(work, Path(folder, name)) for name, work in WORKS.items())]))
+        print(table([head, *(measure(WORKS[name], Path(folder, name)) for name in parser.parse_args().works)]))
 
 
 if __name__ == "__main__":

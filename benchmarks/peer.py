@@ -121,10 +121,12 @@ def with_trainer(network: nn.Module, work: dict) -> Callable[[], object]:
     return run
 
 
-def main(folder: Path, peer: str, rank: int, workers: int) -> None:
+def main(folder: Path, peer: str, rank: int, workers: int, precision: str) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    ranks.init_process_group("gloo", init_method=(folder / f"{peer}.store").as_uri(), rank=rank, world_size=workers)
+    ranks.init_process_group(
+        "gloo", init_method=(folder / f"{peer}.{precision}.store").as_uri(), rank=rank, world_size=workers
+    )
     work = torch.load(folder / "work.pt", mmap=True)
     device = work["device"]
     work["samples"] = {client: [part.to(device) for part in parts] for client, parts in work["samples"].items()}
@@ -132,6 +134,8 @@ def main(folder: Path, peer: str, rank: int, workers: int) -> None:
         networks.Ours(work["model"], work["settings"], work["state"]) if peer == "pfl-ours" else networks.plain(work)
     )
     network.to(device)
+    if precision == "bfloat16":
+        network.loss = torch.autocast(device, torch.bfloat16)(network.loss)
     run = (with_trainer if peer == "trainer" else with_pfl)(network, work)
     # A first pass loads the libraries' kernels, as the check of our first step does outside our rounds.
     network.loss(*(part[: work["local"]["batch_size"]] for part in next(iter(work["samples"].values())))).backward()
@@ -152,4 +156,4 @@ def main(folder: Path, peer: str, rank: int, workers: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))
+    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4]), sys.argv[5])

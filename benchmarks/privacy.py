@@ -8,7 +8,7 @@ import argparse
 import warnings
 from collections.abc import Callable
 from copy import deepcopy
-from time import process_time
+from time import perf_counter, process_time
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,17 +17,19 @@ from opacus import PrivacyEngine
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from benchmarks.timing import least_seconds
 from fedlightning.dataset import WINDOW_CLASSES
 from fedlightning.display import table
 from fedlightning.models import MLP, Batch, Classifier, FloodNet
 from fedlightning.training.choice import TrainerChoice
 from fedlightning.training.modes import ExecutionMode
+from fedlightning.training.products import fastest_products
 from fedlightning.training.resident import ResidentShards
 from fedlightning.training.settings import LocalSettings
 from fedlightning.training.step import read_state
 from fedlightning.training.tasks import PrivateSteps, Task
 
-BATCH_SIZE, STEPS, REPEATS = 256, 40, 5
+BATCH_SIZE, STEPS = 256, 40
 OPACUS_MODES = ("hooks", "functorch", "ew", "ghost")
 NETWORKS: dict[str, Callable[[], Classifier]] = {
     "FloodNet": lambda: FloodNet((10, 49), WINDOW_CLASSES),
@@ -70,7 +72,7 @@ def opacus_steps(model: Classifier, x: Tensor, y: Tensor, mode: str) -> Callable
 
     def run() -> None:
         for _ in range(STEPS):  # without its data loader, which would cost it more than the step
-            rows = (torch.rand(len(y)) < BATCH_SIZE / len(y)).nonzero()[:, 0]
+            rows = (torch.rand(len(y), device=y.device) < BATCH_SIZE / len(y)).nonzero()[:, 0]
             optimizer.zero_grad(set_to_none=True)
             criterion(private(x[rows], y[rows]), y[rows]).backward()
             optimizer.step()
@@ -82,37 +84,38 @@ def our_steps(model: Classifier, x: Tensor, y: Tensor, compiled: bool) -> Callab
     local = LocalSettings(1, BATCH_SIZE)
     shard: Any = SimpleNamespace(name="client", size=lambda split: len(y), tensors=lambda split: (x, y))
     choice = TrainerChoice.of(model, local, BATCH_SIZE, private=True)
-    data = ResidentShards([shard], torch.device("cpu"))
-    trainer, mode = choice.build(model, data, ExecutionMode(compiled=compiled), {})
+    data = ResidentShards([shard], x.device)
+    wanted = ExecutionMode(compiled=True, products=fastest_products(1)) if compiled else ExecutionMode()
+    trainer, mode = choice.build(model, data, wanted, {})
     assert mode.compiled == compiled
-    task = Task(len(y), local, 0, read_state(model), private=PrivateSteps(STEPS, STEPS, BATCH_SIZE, 1.0, 1.0))
+    task = Task(len(y), local, 0, read_state(model).to("cpu"), private=PrivateSteps(STEPS, STEPS, BATCH_SIZE, 1.0, 1.0))
     return lambda: trainer.train([(0,)], {0: task}, 0.005)
 
 
-def milliseconds(runs: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """The processor time of a step: the least of several tries, in which all take turns."""
-    best = dict.fromkeys(runs, float("inf"))
-    for _ in range(REPEATS):
-        for name, run in runs.items():
-            started = process_time()
-            run()
-            best[name] = min(best[name], (process_time() - started) / STEPS * 1000)
-    return best
+def finished_on_gpu() -> float:
+    torch.cuda.synchronize()
+    return perf_counter()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("networks", nargs="*", default=["FloodNet"], help=f"of {', '.join(NETWORKS)}")
+    parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
+    arguments = parser.parse_args()
     torch.set_num_threads(1), warnings.simplefilter("ignore")
-    for name in parser.parse_args().networks:
-        model = NETWORKS[name]()
-        x, y = torch.randn(BATCH_SIZE * STEPS, *model.shape), torch.randint(2, [BATCH_SIZE * STEPS])
+    device = arguments.accelerator
+    for name in arguments.networks:
+        model = NETWORKS[name]().to(device)
+        x, y = (
+            torch.randn(BATCH_SIZE * STEPS, *model.shape).to(device),
+            torch.randint(2, [BATCH_SIZE * STEPS]).to(device),
+        )
         runs = {"ours, compiled": our_steps(model, x, y, True), "ours, eager": our_steps(model, x, y, False)}
         runs |= {f"Opacus, {mode}": opacus_steps(model, x, y, mode) for mode in OPACUS_MODES}
-        times = milliseconds(runs)
-        best = min(times[f"Opacus, {mode}"] for mode in OPACUS_MODES)
-        rows = [[each, f"{time:.2f}", f"{best / time:.2f}×"] for each, time in times.items()]
-        print(table([[name, "CPU ms a step", "speed against Opacus's best"], *rows]))
+        seconds = least_seconds(runs, process_time if device == "cpu" else finished_on_gpu)
+        best = min(seconds[f"Opacus, {mode}"] for mode in OPACUS_MODES)
+        rows = [[each, f"{time / STEPS * 1000:.2f}", f"{best / time:.2f}×"] for each, time in seconds.items()]
+        print(table([[name, f"{device} ms a step", "speed against Opacus's best"], *rows]))
 
 
 if __name__ == "__main__":

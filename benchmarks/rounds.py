@@ -2,6 +2,7 @@
 
 All get the same scaled samples, client draws, batch size and epochs, FedAvg, and workers of one thread. Other flags
 are settings of our runs, such as `--rounds 5`. `make benchmark` installs the peers in an environment of their own.
+A cold run has no compiled code in the cache. Against bfloat16, a peer runs in both precisions.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from benchmarks.works import WORKS, Work
 from fedlightning.display import table
 from fedlightning.runs.cache import cache_root
 
+WARM, COLD = "fedlightning", "fedlightning, cold"
 PEERS = {"pfl": "pfl-research", "pfl-ours": "pfl-research, our network", "trainer": "a Trainer for each client"}
 
 
@@ -32,8 +34,8 @@ class Timing(NamedTuple):
     accuracy: float
 
 
-def export_work(work: Work, flags: list[str], device: str, path: Path) -> None:
-    """Store the samples, draws and model that our run will use, for the peers."""
+def export_work(work: Work, flags: list[str], device: str, path: Path) -> str:
+    """Store the samples, draws and model that our run will use, for the peers. Gives its precision."""
     import torch
 
     from fedlightning.config.reading import load_config
@@ -57,6 +59,7 @@ def export_work(work: Work, flags: list[str], device: str, path: Path) -> None:
         "device": device,
     }
     torch.save(stored, path)
+    return settings.local.precision
 
 
 def time_ours(work: Work, flags: list[str], run: Path, **variables: object) -> Timing:
@@ -65,38 +68,57 @@ def time_ours(work: Work, flags: list[str], run: Path, **variables: object) -> T
     return Timing(metrics["steps"], metrics["seconds"]["train"], seconds, peak_mib, metrics["test"]["accuracy"])
 
 
-def time_peer(python: Path, peer: str, workers: int, folder: Path) -> Timing:
-    commands = [[python, "-m", "benchmarks.peer", folder, peer, rank, workers] for rank in range(workers)]
+def time_peer(python: Path, peer: str, precision: str, workers: int, folder: Path) -> Timing:
+    commands = [[python, "-m", "benchmarks.peer", folder, peer, rank, workers, precision] for rank in range(workers)]
     seconds, peak_mib = time_processes(commands, OMP_NUM_THREADS=1)
     results = [json.loads((folder / f"{peer}.{rank}.json").read_text()) for rank in range(workers)]
     steps, rounds_seconds = sum(result["steps"] for result in results), max(result["seconds"] for result in results)
     return Timing(steps, rounds_seconds, seconds, peak_mib, results[0]["accuracy"])
 
 
-def compare(work: Work, arguments: argparse.Namespace, flags: list[str], folder: Path) -> str:
+def time_all(work: Work, arguments: argparse.Namespace, flags: list[str], folder: Path) -> dict[str, Timing]:
     device, workers = arguments.accelerator, arguments.workers
     flags = [*flags, f"--accelerator={device}", f"--devices={workers if device == 'cpu' else 1}"]
     with ProcessPoolExecutor(1, get_context("spawn")) as apart:  # a child's peak memory starts from its parent's
-        apart.submit(export_work, work, flags, device, folder / "work.pt").result()
+        precision = apart.submit(export_work, work, flags, device, folder / "work.pt").result()
     timings = {}
     if arguments.cold:  # the samples stay cached, as the peers are given theirs
-        shutil.rmtree(cache_root() / "steps", ignore_errors=True)
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
-        timings["fedlightning, cold"] = time_ours(work, flags, folder / "cold")
-    ours = timings["fedlightning"] = time_ours(work, flags, folder / "warm")
+        for kind in ("steps", "inductor"):
+            shutil.rmtree(cache_root() / kind, ignore_errors=True)
+        timings[COLD] = time_ours(work, flags, folder / "cold")
+    if work.compile_when_warm:
+        flags = ["--compile=true", *flags]
+        if arguments.cold:
+            timings["fedlightning, compiling by request"] = time_ours(work, flags, folder / "compiling")
+    timings[WARM] = time_ours(work, flags, folder / "warm")
     for peer in arguments.peers:
-        timings[PEERS[peer]] = time_peer(arguments.peer_python.absolute(), peer, workers, folder)
+        for each in sorted({"float32", precision}):
+            timings[f"{PEERS[peer]}, {each}"] = time_peer(arguments.peer_python.absolute(), peer, each, workers, folder)
+    for name, timing in timings.items():
+        if timing.steps != timings[WARM].steps:
+            sys.exit(f"Not the same work: {timings[WARM].steps:,} steps here, and {timing.steps:,} in {name}.")
+    return timings
 
+
+def in_detail(work: Work, timings: dict[str, Timing], metrics: dict) -> str:
+    ours = timings[WARM]
     rows: list[list[object]] = [["", "rounds (s)", "× ours", "process (s)", "× ours", "peak MiB", "accuracy"]]
-    for name, (steps, rounds, process, peak_mib, accuracy) in timings.items():
-        if steps != ours.steps:
-            sys.exit(f"Not the same work: {ours.steps:,} steps here, and {steps:,} in {name}.")
+    for name, (_, rounds, process, peak_mib, accuracy) in timings.items():
         figures = rounds, rounds / ours.rounds_seconds, process, process / ours.process_seconds
         rows.append([name, *(f"{figure:.2f}" for figure in figures), f"{peak_mib:,.0f}", f"{accuracy:.3f}"])
-    metrics = metrics_in(folder / "warm")
     phases = ", ".join(f"{name} {value:.2f}" for name, value in metrics["seconds"].items())
-    title = f"{work.title}, simulated: {metrics['rounds']} rounds and {ours.steps:,} steps each, on {device}"
+    title = f"{work.title}, simulated: {metrics['rounds']} rounds and {ours.steps:,} steps each"
     return f"{title}\n{table(rows)}\nOur seconds: {phases}\n"
+
+
+def multiples_of_pfl(timings: dict[str, Timing]) -> list[str]:
+    """Our speed in the rounds, and in the whole process warm and cold. pfl has the plain network, at its best."""
+    names = [f"{PEERS['pfl']}, {precision}" for precision in ("float32", "bfloat16")]
+    pfl = min((timings[name] for name in names if name in timings), key=lambda timing: timing.rounds_seconds)
+    whole = [
+        f"{pfl.process_seconds / timings[run].process_seconds:.2f}" if run in timings else "" for run in (WARM, COLD)
+    ]
+    return [f"{pfl.rounds_seconds / timings[WARM].rounds_seconds:.2f}", *whole]
 
 
 def main() -> None:
@@ -109,10 +131,17 @@ def main() -> None:
     parser.add_argument("--cold", action=argparse.BooleanOptionalAction, default=True, help="also run with no cache")
     arguments, flags = parser.parse_known_args()
     os.environ["FEDLIGHTNING_CACHE"] = str(cache_root() / "benchmark")
-    for name in arguments.works:
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode, as the peers have
+    summary = [[f"× pfl's speed, on {arguments.accelerator}", "rounds", "whole process, warm", "cold"]]
+    for work in (WORKS[name] for name in arguments.works):
         with tempfile.TemporaryDirectory() as folder:
-            print(compare(WORKS[name], arguments, flags, Path(folder)), flush=True)
+            timings = time_all(work, arguments, flags, Path(folder))
+            print(in_detail(work, timings, metrics_in(Path(folder, "warm"))), flush=True)
+        if "pfl" in arguments.peers:
+            summary.append([work.title, *multiples_of_pfl(timings)])
     print("The accuracy is of the best round here, and of the last round in the peers.")
+    if summary[1:]:
+        print(f"\n{table(summary)}")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
-"""Timing whole processes."""
+"""Timing whole processes, and single functions."""
 
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, process_time
 
 from benchmarks.works import ROOT, Work
 
@@ -26,6 +26,19 @@ def time_processes(commands: Sequence[Sequence[object]], **variables: object) ->
             output.seek(0)
             sys.exit(f"{output.read()}\nThis failed: {' '.join(map(str, commands[0]))}")
     return seconds, max(usage.ru_maxrss for *_, usage in ends) / (1024 if sys.platform == "linux" else 1024**2)
+
+
+def least_seconds(
+    runs: Mapping[str, Callable[[], object]], clock: Callable[[], float] = process_time, tries: int = 5
+) -> dict[str, float]:
+    """The least of several tries, in which all take turns."""
+    best = dict.fromkeys(runs, float("inf"))
+    for _ in range(tries):
+        for name, run in runs.items():
+            started = clock()
+            run()
+            best[name] = min(best[name], clock() - started)
+    return best
 
 
 def fit_command(work: Work, flags: Sequence[str], out: Path) -> list[object]:

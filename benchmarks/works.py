@@ -62,9 +62,12 @@ class MadeUpRows(Source):
 
 
 class Work(NamedTuple):
+    """With `compile_when_warm`, the warm run asks for the compiling that a run this short does not repay."""
+
     title: str
     config: Path
     flags: list[str]
+    compile_when_warm: bool = False
 
 
 def crowd(clients: int) -> Work:
@@ -80,6 +83,11 @@ def _work(title: str, config: str, flags: str = "") -> Work:
     return Work(title, ROOT / "configs" / f"{config}.yaml", [*flags.split(), "--strategy=FedAvg"])
 
 
+def _rbtnet(precision: str) -> Work:
+    flags = f"--data=benchmarks.works.MadeUpRows --rounds=3 --local.precision={precision}"
+    return _work(f"FL-RBTNet, ten clients, {precision}", "rbtnet_kdd", flags)._replace(compile_when_warm=True)
+
+
 WORKS = {
     "edge": _work("FedDynST, Edge-IIoTset's client sizes", "feddynst_edge"),
     "cic": _work(
@@ -88,9 +96,6 @@ WORKS = {
         "--data=benchmarks.works.DrawnWindows --rounds=2",
     ),
     "crowd": crowd(1000),
-    "rbtnet": _work(
-        "FL-RBTNet, ten clients",
-        "rbtnet_kdd",
-        "--data=benchmarks.works.MadeUpRows --rounds=3 --compile=true",
-    ),
+    "rbtnet": _rbtnet("float32"),
+    "rbtnet-bfloat16": _rbtnet("bfloat16"),
 }

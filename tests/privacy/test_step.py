@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,14 +12,17 @@ from benchmarks.privacy import SampleLosses
 from fedlightning.errors import UserError
 from fedlightning.models import Batch, Classifier
 from fedlightning.training import secret
+from fedlightning.training.choice import TrainerChoice
 from fedlightning.training.clipping import PrivateBatch, clipped_gradient
 from fedlightning.training.modes import ExecutionMode, build_steps
 from fedlightning.training.private_trainer import poisson_batch, replace_batch_norm, require_suitable
 from fedlightning.training.probe import Needs, needs_of
+from fedlightning.training.products import fastest_products
+from fedlightning.training.resident import ResidentShards
 from fedlightning.training.settings import LocalSettings
 from fedlightning.training.step import read_state
-from fedlightning.training.tasks import PrivateSteps
-from tests.training.helpers import MODELS, model_and_samples
+from fedlightning.training.tasks import PrivateSteps, Task
+from tests.training.helpers import CUDA, MODELS, model_and_samples
 
 
 def clipped_sum(model, x, y, clip_norm, mask=None):
@@ -136,7 +140,27 @@ def test_a_loss_that_compares_samples_is_named(caplog):
     assert "such terms drop out" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("device", "mode"),
+    [
+        ("cpu", ExecutionMode(products="torch")),
+        *(pytest.param("cuda", ExecutionMode(compiled=each), marks=CUDA.marks) for each in (False, True)),
+    ],
+)
+def test_private_steps_on_all_samples_without_noise_equal_the_eager_ones_on_a_cpu(device, mode):
+    def update(device, mode):
+        model, samples = model_and_samples("MLP", 20, device)
+        shard = SimpleNamespace(name="made up", size=lambda _: 20, tensors=lambda _: samples)
+        choice = TrainerChoice(Needs(), LocalSettings(epochs=3), 24, private=True)
+        trainer, taken = choice.build(model, ResidentShards([shard], model.device), mode, {})
+        assert taken == mode
+        task = Task(20, choice.local, 0, read_state(model).to("cpu"), private=PrivateSteps(3, 1, 20, 0.0, 0.1))
+        return trainer.train([(0,)], {0: task}, 0.005)[0]
+
+    torch.testing.assert_close(update(device, mode), update("cpu", ExecutionMode()))
+
+
 @pytest.mark.slow
 def test_the_compiled_private_step_equals_the_eager_one():
-    compiled = ExecutionMode(compiled=True)
+    compiled = ExecutionMode(compiled=True, products=fastest_products(1))
     assert build_steps(Own(), Needs(), LocalSettings(), compiled, 8, private=True).mode == compiled

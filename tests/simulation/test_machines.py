@@ -133,7 +133,7 @@ def build_unlike_the_other_rank(folder, fabric):
 
 def test_unlike_machines_stay_in_step_and_agree_on_the_stack(tmp_path):
     ranks.launch(partial(build_unlike_the_other_rank, tmp_path), "cpu", 2)
-    assert (tmp_path / "0").read_text() == (tmp_path / "1").read_text() == "[(1, False, 0), (1, False, 2)]"
+    assert (tmp_path / "0").read_text() == (tmp_path / "1").read_text() == "[(1, False, 0, None), (1, False, 2, None)]"
 
 
 @pytest.mark.parametrize("command", ["fit", "sweep"])
@@ -141,3 +141,15 @@ def test_on_windows_one_line_names_wsl(monkeypatch, capsys, command):
     monkeypatch.setattr(launchers, "sys", Mock(platform="win32"))
     assert main([command, "--config=any"]) == 2
     assert capsys.readouterr().err == "error: Training needs Linux or macOS. On Windows, run this command in WSL.\n"
+
+
+def build_beside_a_rank_without_a_compiler(folder, fabric):
+    modes.can_build = lambda: not fabric.global_rank
+    model, wanted = model_and_samples("MLP", 1)[0], ExecutionMode(products="all")
+    _, mode = TrainerChoice.of(model, LocalSettings(), 8).build(model, None, wanted, {}, partial(ranks.gather, fabric))
+    (folder / str(fabric.global_rank)).write_text(mode.products)
+
+
+def test_all_ranks_take_the_products_that_each_can_have(tmp_path):
+    ranks.launch(partial(build_beside_a_rank_without_a_compiler, tmp_path), "cpu", 2)
+    assert (tmp_path / "0").read_text() == (tmp_path / "1").read_text() == "torch"
