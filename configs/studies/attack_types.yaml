@@ -2,7 +2,7 @@
 title: Naming the attack type
 bases:  # the first that can read --data.path; without a path, the simulated plant
   ../feddynst_edge_tuned.yaml: &types {data.attack_types: true, best_by: f1}
-  ../attack_types.yaml: {}
+  ../feddynst_sites_types.yaml: {}
   ../feddynst_flad_tuned.yaml: *types
   ../feddynst_cic.yaml: *types
 seeds: 5

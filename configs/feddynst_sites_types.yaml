@@ -1,6 +1,6 @@
 # FedDynST that names the attack type of each window (docs/questions.md). The recipe was chosen on validation data.
 # --data.path names a sites file, which gives each client's captures and labels (docs/captures.md).
-name: attack_types
+name: feddynst_sites_types
 data:
   class_path: SitesFile
   init_args:
