@@ -1,15 +1,11 @@
 """One row in detail: its classes, its clients and its confusion matrix. Counts are sums over its runs."""
 
-from collections.abc import Iterable, Sequence
-from functools import cache
-from typing import NamedTuple
-
 import numpy as np
 
-from fedlightning.dataset import benign_class
 from fedlightning.display import SCORES
+from fedlightning.reports.alarms import Alarms
 from fedlightning.reports.formats import Cell, Table, make_table
-from fedlightning.reports.results import Metrics, Results, Row, at
+from fedlightning.reports.results import Results, Row, at
 
 _CLASSES_IN_A_MATRIX = 30
 _CLIENTS_IN_ORDER = 30  # of more, the weakest come first
@@ -17,49 +13,8 @@ _CLIENTS_OF_A_RUN, _CLIENTS_OF_A_ROW = 1000, 100  # metrics.json has them all
 _SUMS = " Counts are sums over the runs, and scores their mean ± standard deviation over the seeds."
 
 
-class Alarms(NamedTuple):
-    """An attack is found if it is taken for any class but the benign one. Without such a class, all counts are 0."""
-
-    attacks: int = 0
-    found: int = 0
-    benign: int = 0
-    false_alarms: int = 0
-
-    @classmethod
-    def of(cls, tests: Iterable[Metrics]) -> "Alarms":
-        attacks = found = benign = false_alarms = 0
-        for scores in tests:
-            if (place := _benign_place(tuple(scores.get("classes", ())))) is not None:
-                for index, line in enumerate(scores["confusion"]):
-                    samples = sum(line)
-                    if index == place:
-                        benign, false_alarms = benign + samples, false_alarms + samples - line[place]
-                    else:
-                        attacks, found = attacks + samples, found + samples - line[place]
-        return cls(attacks, found, benign, false_alarms)
-
-    @property
-    def weakness(self) -> tuple[float, int, int]:
-        """Lowest for the one that misses the largest share of its attacks."""
-        return self.found / self.attacks if self.attacks else 1, self.found - self.attacks, -self.false_alarms
-
-
-def client_tests(row: Row) -> dict[str, list[Metrics]]:
-    """Each client's scores, for each seed in which it has test samples."""
-    tests: dict[str, list[Metrics]] = {}
-    for parts in row.runs.values():
-        for name, scores in parts[0]["clients"].items():  # a seed's runs share them
-            if scores.get("accuracy") is not None:
-                tests.setdefault(name, []).append(scores)
-    return tests
-
-
-def client_alarms(row: Row) -> dict[str, Alarms]:
-    return {name: Alarms.of(tests) for name, tests in client_tests(row).items()}
-
-
 def weakest_client(row: Row) -> tuple[str, Alarms] | None:
-    with_attacks = ((name, alarms) for name, alarms in client_alarms(row).items() if alarms.attacks)
+    with_attacks = ((name, alarms) for name, alarms in row.client_alarms.items() if alarms.attacks)
     return min(with_attacks, key=lambda each: each[1].weakness, default=None)
 
 
@@ -101,7 +56,7 @@ def class_tables(results: Results, row: Row, number: int) -> list[Table]:
 
 
 def client_table(results: Results, row: Row, number: int) -> Table:
-    tests, alarms = client_tests(row), client_alarms(row)
+    tests, alarms = row.client_tests, row.client_alarms
     names, note = list(tests), "A client that has a model of its own uses it."
     if len(names) > _CLIENTS_IN_ORDER:
         most = _CLIENTS_OF_A_RUN if results.kind == "run" else _CLIENTS_OF_A_ROW
@@ -136,8 +91,3 @@ def _score(row: Row, *keys: str) -> Cell:
 
 def _sums(row: Row) -> str:
     return _SUMS if len(row.all_runs) > 1 else ""
-
-
-@cache
-def _benign_place(classes: Sequence[str]) -> int | None:
-    return None if (benign := benign_class(classes)) is None else classes.index(benign)

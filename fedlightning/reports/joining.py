@@ -26,20 +26,18 @@ def joining_rows(results: Results, most_clients: int | None = None) -> list[dict
 
 
 def joining_sentence(results: Results) -> str:
-    """Empty unless two seeds or more can tell."""
-    by_method: dict[Cell, list[dict[str, Cell]]] = {}
-    for row in joining_rows(results):
-        if row["better overall?"] not in (None, _TOO_FEW):
-            by_method.setdefault(row["joining with"], []).append(row)
+    """For the first federated method. Empty unless two seeds or more can tell."""
+    judged = [row for row in joining_rows(results) if row["better overall?"] not in (None, _TOO_FEW)]
+    if not (rows := [row for row in judged if row["joining with"] == judged[0]["joining with"]]):
+        return ""
 
-    def count(rows: list[dict[str, Cell]], column: str) -> str:
+    def counts(column: str) -> str:
         better, worse = (sum(row[column] == answer for row in rows) for answer in ("yes", "no"))
-        return f"{better} do better and {worse} worse"
+        return f"better for {better} of {len(rows)} clients and worse for {worse}"
 
-    return " ".join(
-        f"With {method}, of {len(rows)} clients, {count(rows, 'better overall?')} than alone on the global test set, "
-        f"and {count(rows, 'better there?')} on their own."
-        for method, rows in by_method.items()
+    return (
+        f"Against training alone, {rows[0]['joining with']} is {counts('better overall?')} on the global test set. "
+        f"On their own test samples it is {counts('better there?')}."
     )
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from fedlightning.display import UNSENT_SCORES, best_validation, listed, privacy_statement
-from fedlightning.reports.details import Alarms, client_alarms, weakest_client
+from fedlightning.reports.alarms import Alarms
+from fedlightning.reports.details import weakest_client
 from fedlightning.reports.formats import percent
 from fedlightning.reports.results import Metrics, Results, Row, at, client_mean
 from fedlightning.reports.settings import Settings, class_name, data_name, file_name, model_name
@@ -53,7 +54,8 @@ def facts(results: Results) -> dict[str, str]:
     else:
         seeds = sorted({seed for row in results.rows for seed in row.runs})
         found = {"Base" if results.kind == "study" else "First run": _training(settings, {})}
-        found["Data"] = "" if results.mismatches else _data(results, runs[0] if runs else {})
+        of_base = next((row.all_runs[0] for row in results.rows if row.runs and row.changes == ""), {})
+        found["Data"] = "" if results.mismatches else _data(results, of_base)
         found["Seeds"] = listed(seeds, 10)
     return {name: text for name, text in found.items() if text}
 
@@ -95,7 +97,7 @@ def _weakest_class(metrics: Metrics) -> Iterator[str]:
 
 
 def _weakest_client(row: Row) -> Iterator[str]:
-    attacked = [alarms for alarms in client_alarms(row).values() if alarms.attacks]
+    attacked = [alarms for alarms in row.client_alarms.values() if alarms.attacks]
     if len(attacked) > 1 and (weakest := weakest_client(row)) and weakest[1].found < weakest[1].attacks:
         name, alarms = weakest
         yield f"The weakest client is {name}, which finds {alarms.found:,} of its {_count(alarms.attacks, 'attack')}."

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean, stdev
@@ -13,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 from fedlightning.config.files import flatten, read_yaml
 from fedlightning.display import best_validation
 from fedlightning.errors import require
+from fedlightning.reports.alarms import Alarms
 from fedlightning.reports.search import Search
 from fedlightning.reports.settings import Settings, changes, in_words, model_name
 from fedlightning.runs.folder import RunFolder
@@ -21,6 +23,7 @@ from fedlightning.runs.weights import read_weights
 
 Metrics = dict[str, Any]
 Measure = Callable[[Metrics], Any]  # a number, or None where it is undefined
+MEAN_OVER_ALL = "mean over all"
 TABLES_QUOTED = ("global", "clients", "by_client", "rounds")
 
 
@@ -63,6 +66,20 @@ class Row:
     def federated(self) -> bool:
         """Unlike a reference model, or a control that pools the clients or trains one alone."""
         return any(len({name for e in metrics["history"] for name in e["clients"]}) > 1 for metrics in self.all_runs)
+
+    @cached_property
+    def client_tests(self) -> dict[str, list[Metrics]]:
+        """Each client's scores, for each seed in which it has test samples."""
+        tests: dict[str, list[Metrics]] = {}
+        for parts in self.runs.values():
+            for name, scores in parts[0]["clients"].items():  # a seed's runs share them
+                if scores.get("accuracy") is not None:
+                    tests.setdefault(name, []).append(scores)
+        return tests
+
+    @cached_property
+    def client_alarms(self) -> dict[str, Alarms]:
+        return {name: Alarms.of(tests) for name, tests in self.client_tests.items()}
 
     def by_seed(self, measure: Measure) -> dict[int, float]:
         means = {seed: defined_mean(map(measure, parts)) for seed, parts in self.runs.items()}
@@ -316,7 +333,7 @@ def _means_over_unseen(rows: list[Row]) -> list[Row]:
         folds = [row.runs for row in rows if row.method == method]
         seeds = [seed for seed in folds[0] if all(seed in fold for fold in folds)]
         runs = {s: [m | unshared for fold in folds for m in fold[s]] for s in seeds}
-        means.append(Row(f"mean over all, {method}", method, runs, factor, "mean over all"))
+        means.append(Row(f"{MEAN_OVER_ALL}, {method}", method, runs, factor, MEAN_OVER_ALL))
     return means
 
 

@@ -175,13 +175,13 @@ def _weakest(results: Results) -> Table:
 def _clients(results: Results) -> Iterator[Table]:
     means, each = [], []
     for row in results.rows:
-        names = dict.fromkeys(name for metrics in row.all_runs for name in metrics["clients"])
-        accuracies = {name: spread for name in names if (spread := row.spread(at("clients", name, "accuracy")))}
-        if accuracies:
-            worst = min(accuracies, key=lambda name: accuracies[name].mean)
+        if tests := row.client_tests:
+            worst = min(tests, key=lambda name: sum(scores["accuracy"] for scores in tests[name]) / len(tests[name]))
             cells = row.spreads({name: client_mean(key) for key, name in SCORES.items()})
-            means.append({"": row.label, **cells, "worst client": worst, "its accuracy": accuracies[worst]})
-            each.append({"": row.label, **dict(list(accuracies.items())[:_COLUMNS_SHOWN])})
+            cells |= {"worst client": worst, "its accuracy": row.spread(at("clients", worst, "accuracy"))}
+            means.append({"": row.label} | cells)
+            first = {name: at("clients", name, "accuracy") for name in list(tests)[:_COLUMNS_SHOWN]}
+            each.append({"": row.label} | row.spreads(first))
     note = "The mean over the clients for which a score is defined. A client that has a model of its own uses it."
     yield make_table(results, "clients", "The clients' own test sets", note, means)
     yield make_table(

@@ -1,10 +1,20 @@
 """Who won among rows that compare, in words."""
 
+from dataclasses import replace
 from statistics import fmean
 
 from fedlightning.display import listed
 from fedlightning.reports.joining import joining_sentence
-from fedlightning.reports.results import Measure, Results, Row, at, paired_difference, tested_alike, validation_f1
+from fedlightning.reports.results import (
+    MEAN_OVER_ALL,
+    Measure,
+    Results,
+    Row,
+    at,
+    paired_difference,
+    tested_alike,
+    validation_f1,
+)
 
 _ACCURACY, _F1 = at("test", "accuracy"), at("test", "f1")
 
@@ -17,7 +27,11 @@ def verdicts(results: Results) -> list[tuple[str, str]]:
         ]
         return [("", " ".join([results.search.sentence, *tested]))]
     by_value = results.kind == "study" and len({row.method for row in results.rows}) == 1
-    found = [(name, _verdict(rows, by_value)) for name, rows in results.groups.items()]
+    groups = results.groups
+    if results.kind == "study" and not by_value:  # the group's name says the rest of a label
+        groups = {name: [replace(row, label=row.method) for row in rows] for name, rows in groups.items()}
+    means_first = sorted(groups, key=lambda name: groups[name][0].value != MEAN_OVER_ALL)
+    found = [(name, _verdict(groups[name], by_value)) for name in means_first]
     return [("Joining", sentence), *found] if (sentence := joining_sentence(results)) else found
 
 

@@ -152,6 +152,20 @@ def test_no_row_wins_over_one_with_other_test_samples():
     assert "different samples, so none wins" in verdict(*rows)
 
 
+def test_a_study_with_each_client_alone_says_for_how_many_joining_paid():
+    def run(own, overall, **more):
+        clients = {name: {"balanced_accuracy": score} for name, score in zip("xy", own, strict=True)}
+        return run_of({"accuracy": overall, "balanced_accuracy": overall}, clients=clients) | more
+
+    joined = [run((0.9, 0.7), 0.9, history=[{"clients": ["x", "y"]}])]
+    alone = [run((0.8, 0.8), 0.5, alone=name) for name in "xy"]
+    rows = [Row(name, name, {0: runs, 1: runs}) for name, runs in (("alone", alone), ("FedAvg", joined))]
+    assert verdicts(Results("", False, "", rows))[0][1] == (
+        "Against training alone, FedAvg is better for 2 of 2 clients and worse for 0 on the global test set. "
+        "On their own test samples it is better for 1 of 2 clients and worse for 1."
+    )
+
+
 def test_a_study_says_who_won_and_what_each_row_changes(folders):
     assert re.match(
         "study tree wins: test accuracy .* from 3 pairs of runs.* Among the federations", top_of(folders / "study")
