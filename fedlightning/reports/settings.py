@@ -19,7 +19,7 @@ _FEDERATION = ("model", "strategy", "local", "finetune", "faults", "rounds", "pa
 
 def model_name(settings: Settings) -> str:
     if reference := settings.get("reference"):
-        return _REFERENCES.get(reference, reference)
+        return _REFERENCES.get(reference, str(reference))
     return class_name(settings, "model")
 
 
