@@ -16,7 +16,7 @@ from fedlightning.display import best_validation
 from fedlightning.errors import require
 from fedlightning.reports.alarms import Alarms
 from fedlightning.reports.search import Search
-from fedlightning.reports.settings import Settings, changes, in_words, model_name
+from fedlightning.reports.settings import Settings, changes, class_name, in_words, model_name
 from fedlightning.runs.folder import RunFolder
 from fedlightning.runs.formats import STUDY_FORMAT, read_stored
 from fedlightning.runs.weights import read_weights
@@ -258,6 +258,8 @@ def read_results(path: Path) -> Results:
     require(run.metrics.is_file(), f"The run in {path} has not finished. Repeat its command with --resume.")
     metrics, config = run.read_metrics(), flatten(read_yaml(run.config))
     require("seed" in config, f"{run.config} is damaged, or was not written by fedlightning. Restore it from a copy.")
+    if metrics.get("model", named := class_name(config, "model")) != named:  # a function made the model
+        config["model"] = metrics["model"]
     label = model_name(config) if config.get("reference") else metrics["name"]
     rows, settings = [Row(label, label, {config["seed"]: [metrics]})], run.config.read_text("utf-8")
     results = Results(metrics["name"], metrics["simulated"], settings, rows, kind="run", config=config)

@@ -30,12 +30,13 @@ def verdicts(results: Results) -> list[tuple[str, str]]:
     groups = results.groups
     if results.kind == "study" and not by_value:  # the group's name says the rest of a label
         groups = {name: [replace(row, label=row.method) for row in rows] for name, rows in groups.items()}
+    federations = {row.method for row in results.rows if row.federated}
     means_first = sorted(groups, key=lambda name: groups[name][0].value != MEAN_OVER_ALL)
-    found = [(name, _verdict(groups[name], by_value)) for name in means_first]
+    found = [(name, _verdict(groups[name], by_value, federations)) for name in means_first]
     return [("Joining", sentence), *found] if (sentence := joining_sentence(results)) else found
 
 
-def _verdict(group: list[Row], by_value: bool) -> str:
+def _verdict(group: list[Row], by_value: bool, federations: set[str]) -> str:
     """A setting's values are ranked by validation, since the reader may go on to use the best."""
     rows = [row for row in group if row.spread(_ACCURACY)]
     if not rows:
@@ -56,7 +57,7 @@ def _verdict(group: list[Row], by_value: bool) -> str:
     leader, text = _contest(rows, _ACCURACY, "test accuracy")
     if all(row.spread(_F1) for row in rows) and (by_f1 := _ranked([leader, *rows], _F1)[0]) is not leader:
         text += f" By F1, {by_f1.label} is ahead: {_figures(by_f1, leader, _F1)}."
-    if not leader.federated and len(federated := [row for row in rows if row.federated]) > 1:
+    if leader.method not in federations and len(federated := [row for row in rows if row.method in federations]) > 1:
         text += f" Among the federations: {_contest(federated, _ACCURACY, 'test accuracy')[1]}"
     return text + unfinished
 
@@ -106,7 +107,8 @@ def _figures(row: Row, other: Row, measure: Measure) -> str:
 
 
 def _names(rows: list[Row]) -> str:
-    return " and ".join(row.label for row in rows) if len(rows) == 2 else listed([row.label for row in rows], 3)
+    names = [f"“{row.label}”" if "," in row.label or " and " in row.label else row.label for row in rows]
+    return " and ".join(names) if len(names) == 2 else listed(names, 3)
 
 
 def _ranked(rows: list[Row], measure: Measure) -> list[Row]:

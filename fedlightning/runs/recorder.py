@@ -26,6 +26,7 @@ from fedlightning.federation.agreement import Agreement
 from fedlightning.federation.client import Client
 from fedlightning.federation.progress import Progress
 from fedlightning.federation.rounds import announce
+from fedlightning.models.lightning_module import unwrapped
 from fedlightning.models.metrics import Scores
 from fedlightning.runs.checkpoint import save_checkpoint
 from fedlightning.runs.folder import RunFolder
@@ -111,6 +112,7 @@ class Recorder:
         metrics = {
             "format": RUN_FORMAT,
             **self.run_summary,
+            "model": type(unwrapped(self.agreement.model)).__name__,
             "rounds": progress.round,
             "best_round": progress.best_round,
             "steps": progress.steps,

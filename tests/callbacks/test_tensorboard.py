@@ -95,6 +95,13 @@ def test_a_crowds_weights_are_one_histogram_of_all_clients(tmp_path):
     assert "shares" not in line and line["least"] <= 0.01 <= line["most"]
 
 
+def test_no_weights_are_shown_where_the_updates_stand_for_one_noisy_mean(settings, tmp_path):
+    private = {"strategy": "FedAvg", "rounds": 1, "privacy.epsilon": 8, "privacy.unit": "client"}
+    fedlightning.fit(FLAD, settings | private, out=tmp_path)
+    assert not [*tmp_path.glob("weights.jsonl"), *tmp_path.glob("figures/weights*")]
+    assert not [tag for tag in events_of(tmp_path).Tags()["images"] if tag.startswith("Weights")]
+
+
 @pytest.mark.parametrize("values", [[[0, 0]], [[np.nan, 0.5]], [[-1.0, np.inf]], [[1, 10**9]]])
 def test_a_heat_map_takes_any_values_and_names(values):
     picture = heat_map(pd.DataFrame(values, ["$\\a\n Überlast"], ["x" * 200, ""]), "title")

@@ -13,12 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import multilabel_confusion_matrix
 
+import fedlightning
+from fedlightning.models import MLP
 from fedlightning.reports import lead, tables
 from fedlightning.reports.audit import audit_warnings
 from fedlightning.reports.details import class_tables, client_table
 from fedlightning.reports.formats import percent
 from fedlightning.reports.results import Results, Row
 from fedlightning.reports.verdicts import verdicts
+from tests.test_commands import TABLE
 
 
 def top_of(folder):
@@ -71,6 +74,12 @@ def test_a_reference_run_is_headed_by_its_model_and_has_no_round(folders):
     top = top_of(folders / "tree")
     assert top.startswith("Depth-5 tree on rows.csv") and "MLP" not in top and "round" not in top.lower()
     assert list(table_of(folders / "tree", "global")) == ["Depth-5 tree"]
+
+
+def test_a_model_that_a_function_made_is_named_by_its_class(table_settings, tmp_path):
+    settings = {key: value for key, value in table_settings.items() if key != "model"} | {"rounds": 1}
+    fedlightning.fit(TABLE, settings, model=lambda shape, classes: MLP(shape, classes), out=tmp_path)
+    assert top_of(tmp_path).startswith("MLP on rows.csv")
 
 
 def test_a_client_that_misses_its_attacks_is_named_though_another_has_a_lower_accuracy():
