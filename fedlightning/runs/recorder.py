@@ -118,6 +118,7 @@ class Recorder:
             "steps": progress.steps,
             "compiled": progress.compiled,
             "stack": progress.stack,
+            "products": progress.products,
             "seconds": progress.seconds,
             **scores,
             "history": progress.history,
