@@ -19,7 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Field = tuple[int, int]  # offset and size in bytes
 
 # Every module whose functions or constants end up in a kernel.
-KERNEL_MODULES = ("traffic/capture", "traffic/windows/flows.py")
+KERNEL_MODULES = ("traffic/capture", "traffic/windows/flows.py", "traffic/windows/groups.py")
 
 # Kernels allocate nothing, so they go without reference counts, which would cost more than the decoding.
 _OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}

@@ -12,6 +12,7 @@ from fedlightning.traffic.capture.links import (
     IPV6,
     NO_TUNNEL,
     UNKNOWN_LINK,
+    describe_frame,
     find_ip,
     hides_ip,
     open_link,
@@ -69,15 +70,19 @@ def _decode_frame(data: np.ndarray, words: np.ndarray, place: Any, is_modbus: np
     if kind == UNKNOWN_LINK:
         return Skip.UNKNOWN_LINK_TYPE
     for _ in range(MAX_TUNNEL_DEPTH + 1):
-        kind, ip_at = find_ip(frame, kind, at, packet)
+        kind, ip_at, ethernet_at = find_ip(frame, kind, at, packet)
         if ip_at > len(frame):
             return Skip.TRUNCATED
         if kind == IPV4:
             skip, at = _decode_ipv4(frame, ip_at, wire_end, packet)
         elif kind == IPV6:
             skip, at = _decode_ipv6(frame, ip_at, wire_end, packet)
+        elif hides_ip(frame, kind, ip_at):
+            return Skip.UNKNOWN_ENCAPSULATION
         else:
-            return Skip.UNKNOWN_ENCAPSULATION if hides_ip(frame, kind, ip_at) else Skip.NOT_IP
+            describe_frame(frame, place["link_type"], kind, ip_at, ethernet_at, packet)
+            packet["ip_length"] = wire_end - max(ethernet_at, 0)
+            return Skip.NOT_IP
         if skip != Skip.NONE:
             return skip
         end = ip_at + packet["ip_length"]

@@ -31,13 +31,18 @@ IPV4, IPV6, ETHERNET, PPP, PPPOE, ERSPAN_2, ERSPAN_3 = 0x0800, 0x86DD, 0x6558, 0
 VLANS, MPLS = (0x8100, 0x88A8, 0x9100, 0x9200), (0x8847, 0x8848)
 SHORT_TAGS = (0x8926, 0x892F, 0xF1C1)  # VN-Tag, HSR and 802.1CB: four bytes, then an EtherType
 LONG_TAGS = (0x893F, 0x8909)  # 802.1BR and Cisco's metadata: six bytes, then an EtherType
-INDUSTRIAL = (0x88B8, 0x88BA, 0x8892, 0x88A4, 0x88AB)  # GOOSE, sampled values, PROFINET, EtherCAT, POWERLINK
+ARP, GOOSE, SAMPLED_VALUES, PROFINET, ETHERCAT, POWERLINK = 0x0806, 0x88B8, 0x88BA, 0x8892, 0x88A4, 0x88AB
+INDUSTRIAL = (GOOSE, SAMPLED_VALUES, PROFINET, ETHERCAT, POWERLINK)
 BACKBONE, MACSEC = 0x88E7, 0x88E5  # 802.1ah and 802.1AE
 MAX_LLC_LENGTH = 1500  # an EtherType up to this is a length, and an LLC header follows
 ANY_IP, OTHER, UNKNOWN_LINK, NO_TUNNEL = -1, -2, -3, -4
+LLC, NO_ETHERNET = 0, -1  # in place of an EtherType, and of the place of an Ethernet header
 
 FIRST_BYTE = (0, 1)
 ETHERNET_BYTES, ETHERNET_DST, ETHERNET_TYPE, EVERY_HOST = 14, (0, 6), (12, 2), 0xFFFFFFFFFFFF
+ETHERNET_SRC, SLL_SRC, SLL2_SRC, STREAM_ID = (6, 6), (6, 6), (12, 6), (0, 2)
+ARP_KIND, ARP_SENDER, ARP_TARGET = (2, 6), (14, 4), (24, 4)
+ARP_REQUEST = 0x0800_06_04_0001  # for IPv4, with addresses of six and four bytes
 SHORT_TAG_BYTES, LONG_TAG_BYTES, LAST_TYPE, BACKBONE_BYTES = 6, 8, (-2, 2), 4
 NETANALYZER_BYTES, PREAMBLE_BYTES = 4, 8
 MAX_UNKNOWN_HEADER_BYTES, TYPE_AND_VERSION = 48, (0, 3)
@@ -111,19 +116,20 @@ def _open_nflog(frame: np.ndarray) -> tuple[int, int]:
 
 
 @inner
-def find_ip(frame: np.ndarray, kind: int, at: int, packet: Any) -> tuple[int, int]:
+def find_ip(frame: np.ndarray, kind: int, at: int, packet: Any) -> tuple[int, int, int]:
     """Pass every header before IP, folding VLAN ids into the packet's scope.
 
-    A place beyond the frame's end means that the frame was cut short.
+    A place beyond the frame's end means that the frame was cut short. Also gives the last Ethernet header's place.
     """
+    ethernet_at = NO_ETHERNET
     while kind != IPV4 and kind != IPV6 and at <= len(frame):
         if kind == ETHERNET:
             packet["broadcast"] = read(frame, at, FIRST_BYTE) == 0xFF and read(frame, at, ETHERNET_DST) == EVERY_HOST
-            kind, at = read(frame, at, ETHERNET_TYPE), at + ETHERNET_BYTES
+            kind, ethernet_at, at = read(frame, at, ETHERNET_TYPE), at, at + ETHERNET_BYTES
         elif kind in VLANS:
             vlan = read(frame, at, VLAN_TAG) & VLAN_ID_MASK
             if vlan:  # 0 is no VLAN: the tag carries only a priority
-                packet["scope"] = mix(packet["scope"], vlan)
+                packet["scope"], packet["vlan"] = mix(packet["scope"], vlan), vlan
             kind, at = read(frame, at, VLAN_TYPE), at + VLAN_BYTES
         elif kind in SHORT_TAGS or kind in LONG_TAGS:
             at += SHORT_TAG_BYTES if kind in SHORT_TAGS else LONG_TAG_BYTES
@@ -147,7 +153,26 @@ def find_ip(frame: np.ndarray, kind: int, at: int, packet: Any) -> tuple[int, in
             kind, at = read(frame, at, SNAP_TYPE), at + SNAP_BYTES
         else:
             break
-    return kind, at
+    return kind, at, ethernet_at
+
+
+@inner
+def describe_frame(frame: np.ndarray, link_type: int, kind: int, at: int, ethernet_at: int, packet: Any) -> None:
+    """Fill in a frame without IP, from what `find_ip` gave. `PACKET` says which field holds what."""
+    src = dst = 0
+    if ethernet_at != NO_ETHERNET:
+        src, dst = read(frame, ethernet_at, ETHERNET_SRC), read(frame, ethernet_at, ETHERNET_DST)
+    elif link_type in (LINK_SLL, LINK_SLL2):
+        src = read(frame, 0, SLL_SRC if link_type == LINK_SLL else SLL2_SRC)
+    asks = kind == ARP and read(frame, at, ARP_KIND) == ARP_REQUEST
+    packet["src_high"], packet["src_low"] = read(frame, at, ARP_SENDER) if asks else 0, src
+    packet["dst_high"], packet["dst_low"] = read(frame, at, ARP_TARGET) if asks else 0, dst
+    stream = read(frame, at, STREAM_ID) if kind in (GOOSE, SAMPLED_VALUES, PROFINET) else 0
+    ether_type = kind if kind > MAX_LLC_LENGTH else LLC
+    packet["src_port"], packet["dst_port"] = stream, ether_type
+    packet["ip_version"] = packet["protocol"] = packet["ip_flags"] = 0  # a tunnel around it has set them
+    ends = mix(mix(mix(mix(packet["scope"], src), dst), packet["src_high"]), packet["dst_high"])
+    packet["flow"] = mix(ends, ether_type << 16 | stream)
 
 
 @inner

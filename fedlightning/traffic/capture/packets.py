@@ -57,6 +57,9 @@ UNREADABLE = (
 
 
 # The innermost IP packet of a frame. A field of a header that the packet lacks is 0, and a port `NO_PORT`.
+# A frame without IP is skipped as `NOT_IP`, and has `ip_version` 0. Its MAC addresses are the low halves, and the high
+# ones are an ARP request's IPv4 addresses. Its EtherType is `dst_port`, its APPID or PROFINET frame id `src_port`, and
+# its size `ip_length`.
 PACKET = np.dtype(
     [
         ("time_ns", np.int64),  # on the capture's timeline, which is the timestamp unless clocks disagree
@@ -82,6 +85,11 @@ PACKET = np.dtype(
         ("udp_length", np.uint16),
         ("modbus_length", np.uint16),
         ("modbus_transaction", np.uint16),
+        ("vlan", np.uint16),  # the innermost; 0 is none
+        (
+            "modbus_request",
+            np.uint8,
+        ),  # the function asked of a server; of several in one segment, the first that writes
         ("modbus_protocol", np.uint8),  # two bytes on the wire, but 0 in every valid message
         ("modbus_unit", np.uint8),
         ("modbus_function", np.uint8),
@@ -119,6 +127,8 @@ def protocol_name(number: int) -> str:
 
 
 def address_text(version: int, high: int, low: int) -> str:
+    if version == 0:
+        return low.to_bytes(6).hex(":")
     if version == 4:  # several times faster than `IPv4Address`
         return f"{low >> 24}.{low >> 16 & 255}.{low >> 8 & 255}.{low & 255}"
     return str(IPv6Address(high << 64 | low))

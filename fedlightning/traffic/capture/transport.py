@@ -24,6 +24,7 @@ MODBUS_TRANSACTION, MODBUS_PROTOCOL, MODBUS_LENGTH = (0, 2), (2, 2), (4, 2)
 MODBUS_UNIT, MODBUS_FUNCTION = (6, 1), (7, 1)
 MIN_MODBUS_LENGTH, MAX_MODBUS_LENGTH = 2, 254  # the unit id, and a request or response of 1 to 253 bytes
 MODBUS_EXCEPTION = 0x80
+MODBUS_WRITES = (5, 6, 15, 16, 21, 22, 23)
 
 
 def port_mask(ports: Sequence[int], setting: str) -> np.ndarray:
@@ -73,6 +74,8 @@ def _decode_tcp(frame: np.ndarray, at: int, end: int, is_modbus: np.ndarray, pac
         packet["tcp_payload_length"] = end - at - header_bytes
         if is_modbus[packet["src_port"]] or is_modbus[packet["dst_port"]]:
             _decode_modbus(frame, at + header_bytes, packet)
+            if is_modbus[packet["dst_port"]] and packet["modbus_function"]:
+                packet["modbus_request"] = _request(frame, at + header_bytes)
 
 
 @inner
@@ -84,3 +87,15 @@ def _decode_modbus(frame: np.ndarray, at: int, packet: Any) -> None:
         packet["modbus_protocol"], packet["modbus_length"], packet["modbus_function"] = protocol, length, function
         packet["modbus_transaction"] = read(frame, at, MODBUS_TRANSACTION)
         packet["modbus_unit"] = read(frame, at, MODBUS_UNIT)
+
+
+@inner
+def _request(frame: np.ndarray, at: int) -> int:
+    """The function of the message at `at`, unless a write follows it in the segment, where it would hide."""
+    first = function = read(frame, at, MODBUS_FUNCTION)
+    while function not in MODBUS_WRITES:
+        at += MODBUS_UNIT[0] + read(frame, at, MODBUS_LENGTH)
+        if at >= len(frame) or read(frame, at, MODBUS_PROTOCOL):
+            return 0 if first & MODBUS_EXCEPTION else first
+        function = read(frame, at, MODBUS_FUNCTION)
+    return function

@@ -5,6 +5,7 @@ import numpy as np
 from fedlightning.dataset import Feature
 from fedlightning.traffic.capture.compiled import mix
 from fedlightning.traffic.capture.packets import ICMP, ICMPV6, MILLISECOND_NS, TCP, TCP_FLAGS, UDP, is_group
+from fedlightning.traffic.windows.groups import Groups
 
 BOTH_WAYS = 0b11
 BUSY_FLOWS, BUSY_PACKETS = 30, 140  # below both, nothing counts as a flood by its volume
@@ -30,8 +31,8 @@ def slot_context(rows: np.ndarray) -> np.ndarray:
     opens = rows["tcp_flags"] & TCP_FLAGS["syn"] > 0
     src, dst = rows["src"], destinations(rows)
     to = mix(slot, dst)
-    destination, kin = _Groups(to), _Groups(mix(to, family << 3 | opens << 2 | (rows["replies"] > 0) << 1 | talks))
-    pair = _Groups(mix(mix(slot, np.minimum(src, dst)), np.maximum(src, dst)))
+    destination, kin = Groups(to), Groups(mix(to, family << 3 | opens << 2 | (rows["replies"] > 0) << 1 | talks))
+    pair = Groups(mix(mix(slot, np.minimum(src, dst)), np.maximum(src, dst)))
     upwards = src < dst
     up = pair.total(np.where(upwards, packets - rows["replies"], rows["replies"])) / pair.total(packets)
     found = {
@@ -61,24 +62,3 @@ def slot_context(rows: np.ndarray) -> np.ndarray:
 def destinations(rows: np.ndarray) -> np.ndarray:
     """A hash of each window's destination, as `src` is of its source."""
     return mix(rows["dst_high"], rows["dst_low"])
-
-
-class _Groups:
-    """Windows grouped by a key. Each figure is given for every window, about its group."""
-
-    def __init__(self, keys: np.ndarray) -> None:
-        _, self._group, counts = np.unique(keys, return_inverse=True, return_counts=True)
-        self._count, self.sizes = len(counts), counts[self._group]
-
-    def total(self, values: np.ndarray) -> np.ndarray:
-        return np.bincount(self._group, values)[self._group]
-
-    def distinct(self, values: np.ndarray) -> np.ndarray:
-        _, first = np.unique(mix(self._group, values), return_index=True)
-        return np.bincount(self._group[first])[self._group]
-
-    def spread(self, values: np.ndarray) -> np.ndarray:
-        low, high = np.full(self._count, values.max(initial=0)), np.zeros(self._count, values.dtype)
-        np.minimum.at(low, self._group, values)
-        np.maximum.at(high, self._group, values)
-        return (high - low)[self._group]

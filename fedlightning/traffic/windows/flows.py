@@ -10,11 +10,12 @@ import numpy as np
 from fedlightning.traffic.capture.compiled import inner, kernel, mix
 from fedlightning.traffic.capture.packets import PACKET, TCP, Skip
 from fedlightning.traffic.capture.timeline import LATE_NS
-from fedlightning.traffic.windows.context import slot_context
+from fedlightning.traffic.windows.context import CONTEXT, slot_context
 
 MAX_FLOWS_PER_SLOT = 1 << 20
 IGNORED, BENIGN_CODE = -1, 0  # a higher label code is an attack type
 NO_ROW = -1
+MESSAGE_BYTES = 1000  # an IP packet with data that is shorter than this is a message, and no part of a bulk transfer
 
 WINDOW = np.dtype(
     [
@@ -31,6 +32,10 @@ WINDOW = np.dtype(
         ("packets", np.int64),  # all of them, held or not, and the ignored too
         ("replies", np.int64),  # those from the other end
         ("bytes", np.int64),
+        ("functions_low", np.uint64),  # a bit for each Modbus function that was requested: 0 to 63, and 64 to 127
+        ("functions_high", np.uint64),
+        ("messages", np.int32),  # from the first packet's sender
+        ("reply_messages", np.int32),
         ("held", np.int32),
         ("label", np.int32),  # that of the first attack packet, if there is one
         ("tcp_flags", np.uint16),  # this and the next four are the first packet's
@@ -39,13 +44,14 @@ WINDOW = np.dtype(
         ("side", np.uint8),
         ("broadcast", np.bool_),
         ("payloads", np.uint8),  # a bit for each side that has sent data
+        ("flags_seen", np.uint8),  # the TCP flags of all its packets
     ],
     align=True,
 )
 # A packet's window in `rows`, its position in that window, and its record in `pool`.
 PLACE = np.dtype([("row", np.int32), ("position", np.int32), ("packet", np.int64)])
 _SLOT = np.dtype([(name, np.int64) for name in ("slot", "flows")])
-_SETTINGS = ("window_packets", "slot_ns", "max_flows", "salt")
+_SETTINGS = ("window_packets", "slot_ns", "max_flows", "salt", "takes_frames")
 _CLOCK = ("clock_ns", "shift_ns")
 _STATE = np.dtype([(name, np.int64) for name in (*_SETTINGS, "open", "held", "opened", "overflow", *_CLOCK)])
 
@@ -115,6 +121,7 @@ class FlowTable:
         state["salt"] = secrets.randbits(63)  # moves windows within the index only, so no flood can aim at one spot
         self._slots = np.zeros(LATE_NS // slot_ns + 2, _SLOT)  # a ring of the slots that a packet can still join
         self._horizon = 0  # the slot of the oldest window that may be open
+        self._batch_packets = 0
         self._store(_NO_WINDOWS, room=0)
 
     @property
@@ -132,14 +139,30 @@ class FlowTable:
         """`clock_ns` minus that packet's timestamp."""
         return int(self._state["shift_ns"])
 
+    @property
+    def open_windows(self) -> int:
+        return int(self._state["open"])
+
+    def take_frames(self) -> None:
+        """From now on, frames without IP form windows too, which hold their first frame alone."""
+        self._state["takes_frames"] = True
+
     def add(self, packets: np.ndarray, labels: np.ndarray) -> Windows:
         """Take a reader's batch with an int32 label code for each packet; give the windows that are finished now."""
+        self.take(packets, labels)
+        return self.finished()
+
+    def take(self, packets: np.ndarray, labels: np.ndarray) -> None:
         state = self._state
         if state["open"] + len(packets) > len(self._space.rows) or state["held"] + len(packets) > len(self._space.pool):
             self._store(self._open_windows(), room=2 * len(packets))
         space = self._space
         _add_packets(packets, labels, space.rows, space.places, space.pool, self._index, self._slots, self._states)
+        self._batch_packets = len(packets)
 
+    def finished(self) -> Windows:
+        """Remove the windows that no packet can join any more."""
+        state = self._state
         slot = int((state["clock_ns"] - LATE_NS) // state["slot_ns"])
         if slot == self._horizon:
             return _NO_WINDOWS
@@ -148,7 +171,7 @@ class FlowTable:
         finished = windows.rows["slot"] < slot
         if not finished.any():
             return _NO_WINDOWS
-        self._store(windows.where(~finished), room=len(packets))
+        self._store(windows.where(~finished), room=self._batch_packets)
         return self._finish(windows.where(finished))
 
     def flush(self) -> Windows:
@@ -160,7 +183,13 @@ class FlowTable:
     def _finish(self, windows: Windows) -> Windows:
         """Ignored packets give no window, but count towards the others' context."""
         if self._context:
-            windows = replace(windows, context=slot_context(windows.rows))
+            is_ip = windows.rows["ip_version"] > 0
+            if is_ip.all():
+                context = slot_context(windows.rows)
+            else:
+                context = np.zeros((len(is_ip), len(CONTEXT)), np.float32)
+                context[is_ip] = slot_context(windows.rows.compress(is_ip))
+            windows = replace(windows, context=context)
         return windows if windows.rows["held"].all() else windows.where(windows.rows["held"] > 0)
 
     def _open_windows(self) -> Windows:
@@ -215,7 +244,7 @@ def _add_packets(
     state = states[0]
     for number in range(len(packets)):
         packet = packets[number]
-        if packet["skip"] != Skip.NONE:
+        if packet["skip"] != Skip.NONE and not (packet["skip"] == Skip.NOT_IP and state["takes_frames"]):
             continue
         if packet["time_ns"] > state["clock_ns"]:
             state["clock_ns"], state["shift_ns"] = packet["time_ns"], packet["shift_ns"]
@@ -230,7 +259,7 @@ def _add_packets(
         if window["held"] == 0:
             window["number"] = state["opened"]
             state["opened"] += 1
-        if window["held"] < state["window_packets"]:
+        if window["held"] < (state["window_packets"] if packet["ip_version"] else 1):
             place, pool[state["held"]] = places[state["held"]], packet
             place["row"], place["position"], place["packet"] = row, window["held"], state["held"]
             state["held"] += 1
@@ -247,6 +276,15 @@ def _count(window: Any, packet: Any) -> None:
     window["last_ns"] = packet["time_ns"]
     if packet["protocol"] != TCP or packet["tcp_payload_length"]:
         window["payloads"] |= 1 << packet["side"]
+        if packet["ip_length"] < MESSAGE_BYTES and packet["side"] == window["side"]:
+            window["messages"] += 1
+        elif packet["ip_length"] < MESSAGE_BYTES:
+            window["reply_messages"] += 1
+    window["flags_seen"] |= packet["tcp_flags"]
+    if packet["modbus_request"] >= 64:
+        window["functions_high"] |= np.uint64(1) << np.uint64(packet["modbus_request"] - 64)
+    elif packet["modbus_request"]:
+        window["functions_low"] |= np.uint64(1) << np.uint64(packet["modbus_request"])
 
 
 @inner
@@ -276,5 +314,7 @@ def _find_or_open(packet: Any, rows: np.ndarray, index: np.ndarray, slots: np.nd
         window["first_ns"], window["side"], window["label"] = packet["time_ns"], packet["side"], BENIGN_CODE
         window["protocol"], window["tcp_flags"] = packet["protocol"], packet["tcp_flags"]
         window["packets"] = window["replies"] = window["bytes"] = window["held"] = window["payloads"] = 0
+        window["messages"] = window["reply_messages"] = window["flags_seen"] = 0
+        window["functions_low"] = window["functions_high"] = 0
         state["open"] += 1
     return int(np.int64(index[at]))

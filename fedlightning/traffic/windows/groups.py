@@ -1,0 +1,130 @@
+"""Rows grouped by a key, and sums over a group's recent slots. Both take one pass, where `np.unique` would sort."""
+
+import secrets
+from functools import cached_property
+
+import numpy as np
+
+from fedlightning.traffic.capture.compiled import kernel, mix
+
+_NO_GROUP = -1
+_SALT = secrets.randbits(63)  # moves keys within the index only, so no flood can aim at one spot
+_MAX_CELLS = 1 << 17
+
+
+class Groups:
+    """Rows with equal integer keys. Groups are numbered in the order of their first rows.
+
+    Attributes:
+        which: each row's group.
+        first: each group's first row.
+        keys: each group's key.
+    """
+
+    def __init__(self, keys: np.ndarray) -> None:
+        keys = np.ascontiguousarray(keys, np.uint64)
+        index = np.full(1 << (2 * len(keys)).bit_length(), _NO_GROUP, np.int32)
+        self.which, first, found = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64), np.empty_like(keys)
+        count = _group(keys, _SALT, index, self.which, first, found)
+        self.first, self.keys = first[:count], found[:count]
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def sums(self, values: np.ndarray | None = None) -> np.ndarray:
+        """For each group, the sum of its rows' values, or the number of its rows."""
+        return np.bincount(self.which, values, len(self))
+
+    def highest(self, values: np.ndarray) -> np.ndarray:
+        """For each group."""
+        found = values[self.first]
+        np.maximum.at(found, self.which, np.ascontiguousarray(values))
+        return found
+
+    def lowest(self, values: np.ndarray) -> np.ndarray:
+        """For each group."""
+        found = values[self.first]
+        np.minimum.at(found, self.which, np.ascontiguousarray(values))
+        return found
+
+    def rows_of(self, groups: np.ndarray) -> list[np.ndarray]:
+        """The rows of each of these groups."""
+        if len(groups) <= 2:
+            return [np.flatnonzero(self.which == group) for group in groups]
+        every = np.split(np.argsort(self.which, kind="stable"), np.cumsum(self.sums())[:-1])
+        return [every[group] for group in groups]
+
+    # The rest give a figure for every row, about its group.
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return self.sums()[self.which]
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        return self.sums(values)[self.which]
+
+    def distinct(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self.which[Groups(mix(self.which, values)).first], minlength=len(self))[self.which]
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        return (self.highest(values) - self.lowest(values))[self.which]
+
+
+class RecentSums:
+    """Sums by key over the last so many slots. They do not depend on how whole slots are cut into calls.
+
+    It remembers the newest `_MAX_CELLS` pairs of a key and a slot, beyond which its sums are too low.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self._span, self._keys, self._slots = slots, np.empty(0, np.uint64), np.empty(0, np.int64)
+        self._values: np.ndarray | None = None
+
+    def add(self, keys: np.ndarray, slots: np.ndarray, *values: np.ndarray) -> np.ndarray:
+        """Take rows in the order of their slots. Gives int64 [values, rows]: each key's sums up to the row's slot."""
+        if not len(keys):
+            return np.zeros((len(values), 0), np.int64)
+        cells, earlier = Groups(mix(keys, slots)), len(self._keys)
+        sums = np.stack([cells.sums(each) for each in values], axis=1).astype(np.int64)
+        keys, slots = np.append(self._keys, keys[cells.first]), np.append(self._slots, slots[cells.first])
+        sums = sums if self._values is None else np.concatenate([self._values, sums])
+        groups, found = Groups(keys), np.empty_like(sums)
+        _slide(groups.which, slots, sums, self._span, np.zeros((len(groups), len(values)), np.int64), found)
+        kept = max(int(np.searchsorted(slots, slots[-1] - self._span, "right")), len(slots) - _MAX_CELLS)
+        self._keys, self._slots, self._values = keys[kept:].copy(), slots[kept:].copy(), sums[kept:].copy()
+        return found[earlier:].T.take(cells.which, axis=1)
+
+
+@kernel
+def _group(
+    keys: np.ndarray, salt: int, index: np.ndarray, which: np.ndarray, first: np.ndarray, found: np.ndarray
+) -> int:
+    count, last = 0, len(index) - 1
+    for row in range(len(keys)):
+        key = keys[row]
+        if row and key == keys[row - 1]:  # as throughout a flood
+            which[row] = which[row - 1]
+            continue
+        at = np.int64(mix(key, salt)) & last
+        while index[at] != _NO_GROUP and found[index[at]] != key:
+            at = at + 1 & last
+        if index[at] == _NO_GROUP:
+            index[at], first[count], found[count] = count, row, key
+            count += 1
+        which[row] = index[at]
+    return count
+
+
+@kernel
+def _slide(
+    groups: np.ndarray, slots: np.ndarray, values: np.ndarray, span: int, totals: np.ndarray, found: np.ndarray
+) -> None:
+    oldest = 0
+    for cell in range(len(groups)):
+        while oldest < cell and slots[oldest] <= slots[cell] - span:
+            for column in range(values.shape[1]):
+                totals[groups[oldest], column] -= values[oldest, column]
+            oldest += 1
+        for column in range(values.shape[1]):
+            totals[groups[cell], column] += values[cell, column]
+            found[cell, column] = totals[groups[cell], column]
