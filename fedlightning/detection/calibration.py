@@ -1,4 +1,4 @@
-"""`calibrate`: a site's threshold, from its benign captures."""
+"""`calibrate`: a site's baseline and threshold, from its benign captures."""
 
 import logging
 import math
@@ -9,12 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from fedlightning.detection.baseline import BASELINE, MAX_CONVERSATIONS, Baseline, merged, most_important
+from fedlightning.detection.conversations import Conversations
 from fedlightning.detection.detector import LEAST_THRESHOLD, MOST_RECALL_LOST, Detector, Manifest
-from fedlightning.detection.incidents import Alert, Incidents
+from fedlightning.detection.incidents import Alert, Incident, Incidents
 from fedlightning.detection.inputs import captures_of
+from fedlightning.detection.learning import Lesson
 from fedlightning.detection.pipeline import Pipeline
-from fedlightning.detection.scoring import Scored, Watched
+from fedlightning.detection.scoring import Watched
+from fedlightning.detection.verdicts import NO_VERDICTS, Verdicts
 from fedlightning.errors import require
+from fedlightning.traffic.windows.extract import Capture
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +28,9 @@ HIGHEST_SAFE_THRESHOLD = 0.999
 _CONFIDENCE = 0.95
 _CANDIDATES = 64
 _BURSTS_SHOWN = 20
-_REFIT = "add these captures to the sites file as benign, and fit again"
+# An incident that fills this share of its capture, has few sources and could be process traffic is learnt as normal.
+STEADY_SHARE, STEADY_SOURCES = 0.8, 20
+_NEVER_NORMAL = ("scan", "reflection", "SYN ", "RST ", "FIN ", "ICMP ", "ARP ", "fragment ")
 
 
 def calibrate(
@@ -34,28 +41,30 @@ def calibrate(
     rotated: bool = False,
     all_normal: bool = False,
 ) -> dict[str, Any]:
-    """Store the lowest threshold, from 0.5 up, that keeps these captures to the budget, if it keeps the attacks too.
+    """Add these captures to the baseline. Then store the lowest threshold, from 0.5 up, that keeps them to the budget,
+    if it keeps the attacks too.
 
-    Gives what was measured. Its `incidents` are the uncalibrated detector's, each with whether it `still_alerts`.
+    Gives what was measured. Its `incidents` are those from before, each with whether it was `learnt` or `still_alerts`.
 
     Args:
-        folder: What `export` wrote. An earlier calibration is replaced.
+        folder: What `export` wrote. An earlier threshold is replaced, and an earlier baseline grows.
         captures: The site's benign captures, or folders of rotated ones.
         alerts_per_day: The budget of false alerts.
         rotated: Read all the files, ordered by first timestamp, as one capture.
-        all_normal: Everything in the captures is normal, so keep to the budget however many attacks that loses.
+        all_normal: Everything in the captures is normal, so learn their incidents too.
     """
     require(0 < alerts_per_day < math.inf, f"--alerts-per-day is {alerts_per_day}; give a number above 0.")
     detector = Detector.open(folder)
     manifest = replace(detector.manifest, threshold=LEAST_THRESHOLD)
-    recording = _Recording(Pipeline(replace(detector, manifest=manifest)), captures, rotated)
+    recording = _Recording(Pipeline(replace(detector, manifest=manifest), learning=True), captures, rotated, all_normal)
     allowed = math.floor(alerts_per_day * recording.hours / 24)
-    candidates = [each for each in recording.candidates() if all_normal or _keeps_sight(manifest, each)]
+    candidates = [each for each in recording.candidates() if _keeps_sight(manifest, each)]
     threshold = _lowest_that_suffices(recording, candidates, allowed)
     remaining = recording.incidents_at(threshold)
     require(
         len(remaining) <= allowed or not all_normal,
-        f"No threshold silences these captures, so the detector is left as it was. Instead, {_REFIT}.",
+        "These captures have more conversations than a baseline holds, so the detector is left as it was. Instead, "
+        "add them to the sites file as benign, and fit again.",
     )
 
     hours_needed = 24 * -math.log(1 - _CONFIDENCE) / alerts_per_day
@@ -70,31 +79,74 @@ def calibrate(
         "validation_recall": manifest.recall_at(threshold),
         "validation_recall_uncalibrated": manifest.recall_at(LEAST_THRESHOLD),
     }
+    recording.learn_silenced(remaining)
+    Baseline(recording.entries).write(Path(folder))
     replace(manifest, threshold=threshold, calibration=result).write(Path(folder))  # without the site's addresses
     incidents = [
         incident | {"still_alerts": any(_overlap(incident, other) for other in remaining)}
         for incident in recording.incidents
     ]
-    _explain(result, incidents, manifest, hours_needed)
-    return result | {"incidents": incidents}
+    _explain(result, incidents, hours_needed)
+    if recording.overflowed:
+        log.warning(
+            f"The baseline is full at {MAX_CONVERSATIONS:,} conversations. It keeps the industrial ones first, then "
+            "the busiest with private servers; the clients of the rest count as new. Mirror less of the network."
+        )
+    size, before = len(recording.entries), len(detector.baseline.entries) if detector.baseline else 0
+    baseline = {"baseline": str(Path(folder, BASELINE)), "conversations": size, "new_conversations": size - before}
+    return result | baseline | {"incidents": incidents}
 
 
 class _Recording:
-    """The captures' flagged windows, from which the incidents at any higher threshold follow."""
+    """The captures' baseline, and the flagged windows that it leaves, from which any threshold's incidents follow."""
 
-    def __init__(self, pipeline: Pipeline, inputs: Sequence[str | Path], rotated: bool) -> None:
-        self.hours, self._slot_ns = 0.0, pipeline.slot_ns
+    def __init__(self, pipeline: Pipeline, inputs: Sequence[str | Path], rotated: bool, all_normal: bool) -> None:
+        self.hours, self.overflowed, self._slot_ns, self._all_normal = 0.0, False, pipeline.slot_ns, all_normal
         self.incidents: list[Alert] = []
-        self._flagged: list[tuple[str, np.ndarray]] = []
-        for capture in captures_of(inputs, rotated):
-            watched, parts = Watched(pipeline.slot_ns), []
-            for verdicts, alerts, _ in pipeline.run(capture):
-                watched.add(verdicts)
-                parts.append(verdicts.compress(verdicts["score"] >= pipeline.threshold))
-                self.incidents += [alert for alert in alerts if alert["event"] == "close"]
-            self._flagged.append((capture.name, np.concatenate(parts)))
-            self.hours += watched.hours
+        self._unlearnt: list[tuple[Alert, np.ndarray]] = []
+        self.entries = merged(*([earlier.entries] if (earlier := pipeline.detector.baseline) else []))
+        flagged = [(capture.name, self._record(pipeline, capture)) for capture in captures_of(inputs, rotated)]
         pipeline.require_sight("the detector is left as it was. Leave out or mend these; `inspect` shows more.")
+        self._baseline = Baseline(self.entries)
+        self._flagged = [(name, self._unexcused(windows)) for name, windows in flagged]
+
+    def _record(self, pipeline: Pipeline, capture: Capture) -> Verdicts:
+        watched, lesson, flagged, closed = Watched(self._slot_ns), Lesson(self._slot_ns), [], dict[int, Alert]()
+        for findings in pipeline.run(capture):
+            watched.add(findings.judged)
+            lesson.add(findings.judged, findings.opened)
+            flagged.append(findings.flagged.kept())
+            closed |= {alert["incident"]: alert for alert in findings.alerts if alert["event"] == "close"}
+        lesson.finish()
+        learnt = [lesson.quiet]
+        for incident, peaks in lesson.apart:
+            is_normal = self._all_normal or _is_steady(incident, lesson.watched_ns)
+            learnt += [peaks] if is_normal else []
+            self.incidents.append(closed[incident.number] | {"learnt": is_normal and not peaks.overflowed})
+            if not is_normal:
+                self._unlearnt.append((self.incidents[-1], peaks.entries(lesson.watched_ns)))
+        self.overflowed |= any(peaks.overflowed for peaks in learnt)
+        self._learn([peaks.entries(lesson.watched_ns) for peaks in learnt])
+        self.hours += watched.hours
+        return Verdicts.joined(flagged)
+
+    def learn_silenced(self, remaining: list[Alert]) -> None:
+        """What the threshold takes for normal, the baseline must not take for an attack."""
+        silenced = [each for each in self._unlearnt if not any(_overlap(each[0], other) for other in remaining)]
+        self._learn([entries for _, entries in silenced])
+        for alert, _ in silenced:
+            alert["learnt"] = True
+
+    def _learn(self, parts: list[np.ndarray]) -> None:
+        entries = merged(self.entries, *parts)
+        self.overflowed |= len(entries) > MAX_CONVERSATIONS
+        self.entries = most_important(entries)
+
+    def _unexcused(self, windows: Verdicts) -> Verdicts:
+        if not len(windows):
+            return windows
+        conversations = Conversations(windows, self._slot_ns)
+        return windows.compress(~self._baseline.is_normal(conversations, self._baseline.places(conversations)))
 
     def candidates(self) -> list[float]:
         """Thresholds just above the flagged windows' scores, the highest first."""
@@ -106,12 +158,20 @@ class _Recording:
 
     def incidents_at(self, threshold: float) -> list[Alert]:
         """Their `close` alerts."""
-        found = []
+        found = [alert for alert in self.incidents if not alert["learnt"] and alert["found_by"] != ["model"]]
+        others = list(found)  # no threshold bears on these
         for name, flagged in self._flagged:
-            incidents = Incidents(threshold, self._slot_ns)
-            alerts = [*incidents.add(Scored(flagged, 0, 0)), *incidents.end(0, "end of capture")]
-            found += [alert | {"capture": name} for alert, _ in alerts if alert["event"] == "close"]
+            incidents, above = Incidents(threshold, self._slot_ns), flagged.compress(flagged["score"] >= threshold)
+            changes = [*incidents.add(above, NO_VERDICTS, 0), *incidents.end(0, "end of capture")]
+            alerts = [alert | {"capture": name} for alert, _ in changes if alert["event"] == "close"]
+            found += [alert for alert in alerts if not any(_at_once(alert, other) for other in others)]
         return found
+
+
+def _is_steady(incident: Incident, watched_ns: int) -> bool:
+    attack = incident.attack
+    plausible = len(attack.sources) <= STEADY_SOURCES and not any(word in attack.name() for word in _NEVER_NORMAL)
+    return plausible and attack.end_ns - attack.start_ns >= STEADY_SHARE * watched_ns
 
 
 def _keeps_sight(manifest: Manifest, threshold: float) -> bool:
@@ -136,35 +196,30 @@ def _lowest_that_suffices(recording: _Recording, candidates: list[float], allowe
 
 
 def _overlap(one: Alert, other: Alert) -> bool:
-    same = all(one[key] == other[key] for key in ("capture", "victim"))
-    return same and bool(one["start"] <= other["end"] and other["start"] <= one["end"])
+    return one["victim"] == other["victim"] and _at_once(one, other)
 
 
-def _explain(result: dict[str, Any], incidents: list[Alert], manifest: Manifest, hours_needed: float) -> None:
+def _at_once(one: Alert, other: Alert) -> bool:
+    return one["capture"] == other["capture"] and bool(one["start"] <= other["end"] and other["start"] <= one["end"])
+
+
+def _explain(result: dict[str, Any], incidents: list[Alert], hours_needed: float) -> None:
     for incident in sorted(incidents, key=lambda each: not each["still_alerts"])[:_BURSTS_SHOWN]:
+        fate = "Still alerts" if incident["still_alerts"] else "No longer alerts, and is learnt as normal"
         log.warning(
-            f"{'Still alerts' if incident['still_alerts'] else 'No longer alerts'}: {incident['packets']:,} packets "
+            f"{fate}: {incident['packets']:,} packets "
             f"from {', '.join(incident['top_sources'])} ({incident['sources']:,} source(s)) to {incident['victim']}, "
-            f"{incident['start'][:19]} to {incident['end'][:19]} UTC, in {incident['capture']}. "
-            f"In Wireshark: {incident['filter']}"
+            f"{incident['start'][:19]} to {incident['end'][:19]} UTC, in {incident['capture']} "
+            f"({incident['attack']}). In Wireshark: {incident['filter']}"
         )
     if len(incidents) > _BURSTS_SHOWN:
         log.warning(f"And {len(incidents) - _BURSTS_SHOWN:,} more, which --json lists.")
-    recall, best_recall = result["validation_recall"], result["validation_recall_uncalibrated"]
     if not result["within_budget"]:
-        price = "would lose too many attacks"
-        if recall is None:
-            price = "has an unknown price, as this detector has no validation attacks to try it on"
         log.warning(
-            f"The budget is not met: a threshold that silences this traffic {price}. Look at it. If it is an attack "
-            f"or a scan, calibrate without it. If it is normal, {_REFIT}; or repeat with --all-normal, which raises "
-            "the threshold whatever it loses."
+            "The budget is not met: no threshold is known to silence this traffic and keep the attacks. Look at it. "
+            "If it is an attack or a scan, leave it so: the baseline has not learnt it. If it is normal, repeat with "
+            "--all-normal, which learns it."
         )
-    elif not _keeps_sight(manifest, result["threshold"]):
-        lost = "may miss most attacks"
-        if recall is not None:
-            lost = f"flags {recall:.0%} of the validation attacks, against {best_recall:.0%} uncalibrated"
-        log.warning(f"This threshold {lost}. To lose none, {_REFIT}.")
     if not result["long_enough"]:
         hours, budget = result["hours"], result["alerts_per_day"]
         log.warning(

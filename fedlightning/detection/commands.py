@@ -3,7 +3,9 @@
 import argparse
 import json
 import signal
+import sys
 import threading
+from contextlib import ExitStack
 
 
 def run_calibrate(arguments: argparse.Namespace, flags: list[str]) -> str:
@@ -17,21 +19,37 @@ def run_calibrate(arguments: argparse.Namespace, flags: list[str]) -> str:
     )
     if found["validation_recall"] is not None:
         text += " It flags {validation_recall:.0%} of the validation attacks."
+    text += " The baseline has {conversations:,} conversations, {new_conversations:,} of them new."
     return json.dumps(found, indent=2) if arguments.json else text.format(**found)
 
 
 def run_detect(arguments: argparse.Namespace, flags: list[str]) -> str:
-    stop, signals = threading.Event(), (signal.SIGINT, signal.SIGTERM)
-    before = [signal.signal(number, lambda *_: stop.set()) for number in signals]
-    try:
+    stop, reload = threading.Event(), threading.Event()
+    events: dict[int, threading.Event] = {signal.SIGINT: stop, signal.SIGTERM: stop}
+    if hasattr(signal, "SIGHUP") and (arguments.follow or arguments.inputs == ["-"]):
+        events[signal.SIGHUP] = reload
+    with ExitStack() as stack:
+        for number in events:
+            stack.callback(signal.signal, number, signal.signal(number, lambda caught, _: events[caught].set()))
         from fedlightning.detection.alerts import detect
+        from fedlightning.detection.eve import as_eve
 
-        options = {"scores": arguments.scores, "rotated": arguments.rotated, "stop": stop}
-        for alert in detect(arguments.detector, arguments.inputs, **options):
-            print(json.dumps(alert), flush=True)
-    finally:
-        for number, handler in zip(signals, before, strict=True):
-            signal.signal(number, handler)
+        syslog = None
+        if arguments.syslog:
+            from fedlightning.detection.syslog import Syslog
+
+            syslog = stack.enter_context(Syslog(arguments.syslog))
+        options = {
+            name: getattr(arguments, name) for name in ("scores", "rotated", "follow", "state", "report", "sensor")
+        }
+        for alert in detect(arguments.detector, arguments.inputs, **options, stop=stop, reload=reload):
+            line = json.dumps(as_eve(alert) if arguments.format == "eve" else alert)
+            if syslog:
+                syslog.send(alert, line)
+            sys.stdout.write(line + "\n")  # in one piece, so that a kill leaves no half line
+            sys.stdout.flush()
+    if syslog and syslog.undelivered:
+        arguments.status = 2
     return ""
 
 
@@ -43,10 +61,20 @@ def add_arguments(calibrate: argparse.ArgumentParser, detect: argparse.ArgumentP
         "--alerts-per-day", dest="budget", type=float, default=1.0, metavar="N", help="the budget of false alerts (1)"
     )
     calibrate.add_argument(
-        "--all-normal", action="store_true", help="all in the captures is normal: meet the budget, whatever that misses"
+        "--all-normal", action="store_true", help="all in the captures is normal: learn its bursts too"
     )
     detect.add_argument("inputs", nargs="+", metavar="INPUT", help="captures, folders of rotated ones, - or tables")
     detect.add_argument("--scores", metavar="OUT.csv", help="write a row for each window or table row")
+    detect.add_argument(
+        "--follow", action="store_true", help="read a folder as it grows, and go on there after a restart"
+    )
+    detect.add_argument(
+        "--state", metavar="DIR", help="where --follow keeps its place, if not in the detector's folder"
+    )
+    detect.add_argument("--format", choices=("json", "eve"), default="json", help="our own lines, or Suricata's EVE")
+    detect.add_argument("--syslog", metavar="ADDRESS", help="also send to HOST[:PORT], tcp://HOST[:PORT] or /dev/log")
+    detect.add_argument("--report", metavar="OUT.html", help="write a page with the traffic and its incidents")
+    detect.add_argument("--sensor", metavar="NAME", help="this sensor's name in alerts, if not the host's")
     add_rotated(calibrate)
     add_rotated(detect)
     calibrate.add_argument("--json", action="store_true", help="print JSON")

@@ -1,10 +1,11 @@
 """A detector's folder, and scoring with it."""
 
+import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +13,10 @@ from fedlightning.errors import UserError, require
 from fedlightning.runs.folder import write_whole
 from fedlightning.runs.formats import DETECTOR_FORMAT, from_stored, read_stored
 from fedlightning.telemetry import switch_off_telemetry
+
+if TYPE_CHECKING:
+    from fedlightning.detection.allowed import Allowed
+    from fedlightning.detection.baseline import Baseline
 
 MANIFEST, NETWORK, CARD = "detector.json", "model.onnx", "README.md"
 LEAST_THRESHOLD = 0.5
@@ -55,8 +60,17 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Detector:
+    """A model, with what its site has added.
+
+    Attributes:
+        name: the start of the network's SHA-256, by which alerts name the model.
+    """
+
     manifest: Manifest
     network: Network
+    name: str = "unexported"
+    baseline: "Baseline | None" = None
+    allowed: "tuple[Allowed, ...]" = ()
 
     @classmethod
     def open(cls, folder: str | Path) -> "Detector":
@@ -72,14 +86,19 @@ class Detector:
             manifest = from_stored(Manifest, stored)
             manifest.classes.index(manifest.benign)
             require(0 <= manifest.threshold <= 1, f"{path}: the threshold must lie between 0 and 1.")
-            session = onnxruntime.InferenceSession(
-                Path(folder, NETWORK).read_bytes(), options, ["CPUExecutionProvider"]
-            )
+            network = Path(folder, NETWORK).read_bytes()
+            session = onnxruntime.InferenceSession(network, options, ["CPUExecutionProvider"])
         except UserError:
             raise
         except Exception as error:  # onnxruntime's errors share no other base
             raise UserError(f"The detector in {folder} is damaged: {error}. Export it again.") from error
-        return cls(manifest, lambda x: session.run(None, {"x": x})[0])
+        detector = cls(manifest, lambda x: session.run(None, {"x": x})[0], hashlib.sha256(network).hexdigest()[:12])
+        if manifest.window is None:
+            return detector
+        from fedlightning.detection.allowed import read_allow_list  # these import numba, which tables do without
+        from fedlightning.detection.baseline import Baseline
+
+        return replace(detector, baseline=Baseline.read(Path(folder)), allowed=read_allow_list(Path(folder)))
 
     def logits(self, x: np.ndarray) -> np.ndarray:
         starts = range(0, len(x), _BATCH_SIZE)

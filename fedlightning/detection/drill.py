@@ -9,10 +9,12 @@ import numpy as np
 
 from fedlightning.config.files import Overrides, as_flags
 from fedlightning.detection.detector import Detector
-from fedlightning.detection.incidents import QUIET_NS, Incident
+from fedlightning.detection.evidence import QUIET_NS
+from fedlightning.detection.incidents import Incident
 from fedlightning.detection.inputs import batches_of
 from fedlightning.detection.pipeline import Pipeline, Read
 from fedlightning.detection.scoring import Watched
+from fedlightning.detection.verdicts import Verdicts
 from fedlightning.errors import require
 from fedlightning.runs.formats import RUN_FORMAT
 from fedlightning.traffic.capture.packets import SECOND_NS, iso_time
@@ -46,7 +48,7 @@ def drill(detector: Detector, captures: Sequence[Capture], read: Read = batches_
 
     `failures` names the captures that were damaged or had nothing readable, for which the counts mean little.
     """
-    pipeline = Pipeline(detector, read=read)
+    pipeline = Pipeline(detector, read=read, exact=True)
     each = [_drill_capture(pipeline, capture) for capture in captures]
     attacks = [attack for capture in each for attack in capture["attacks"]]
     delays = [attack["seconds_to_alert"] for attack in attacks if attack["seconds_to_alert"] is not None]
@@ -68,10 +70,11 @@ def _drill_capture(pipeline: Pipeline, capture: Capture) -> dict[str, Any]:
     watched, counts = Watched(pipeline.slot_ns), np.zeros((len(capture.labels), 2), int)
     incidents: list[Incident] = []
     attacks: list[_Attack] = []
-    for verdicts, _, opened in pipeline.run(capture):
+    for findings in pipeline.run(capture):
+        verdicts = findings.windows
         watched.add(verdicts)
         np.add.at(counts, (verdicts["label"], (verdicts["score"] >= pipeline.threshold).astype(int)), 1)
-        incidents += opened
+        incidents += findings.opened
         for code in np.unique(verdicts["label"][verdicts["label"] != BENIGN_CODE]).tolist():
             _extend(attacks, code, verdicts.compress(verdicts["label"] == code))
 
@@ -80,8 +83,8 @@ def _drill_capture(pipeline: Pipeline, capture: Capture) -> dict[str, Any]:
             max(incident.opened_ns - attack.start_ns, 0) / SECOND_NS
             for incident in incidents
             if incident.labels[attack.code]
-            and incident.flood.start_ns <= attack.end_ns
-            and attack.start_ns <= incident.flood.end_ns
+            and incident.attack.start_ns <= attack.end_ns
+            and attack.start_ns <= incident.attack.end_ns
         ]
         return min(times, default=None)
 
@@ -105,7 +108,7 @@ def _drill_capture(pipeline: Pipeline, capture: Capture) -> dict[str, Any]:
     }
 
 
-def _extend(attacks: list[_Attack], code: int, verdicts: np.ndarray) -> None:
+def _extend(attacks: list[_Attack], code: int, verdicts: Verdicts) -> None:
     order = np.argsort(verdicts["first_ns"])
     starts, ends = verdicts["first_ns"][order], np.maximum.accumulate(verdicts["last_ns"][order])
     cuts = np.flatnonzero(starts[1:] - ends[:-1] >= QUIET_NS)

@@ -5,6 +5,7 @@ import queue
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from fedlightning.traffic.capture.packets import PACKET
 from fedlightning.traffic.capture.reader import CaptureReader, in_time_order
 from fedlightning.traffic.windows.extract import Capture
 
+Batch = TypeVar("Batch")
 PIPE = "-"
 _TICK_SECONDS = 0.1
 
@@ -49,12 +51,12 @@ def _read_pipe(reader: CaptureReader) -> Iterator[np.ndarray]:
         yield from reader.read(pipe, "the pipe")
 
 
-def in_background(batches: Iterator[np.ndarray]) -> Iterator[np.ndarray | None]:
+def in_background(batches: Iterator[Batch]) -> Iterator[Batch | None]:
     """The batches, read by another thread; None whenever none has come for a moment."""
-    arrived: queue.Queue[np.ndarray | BaseException] = queue.Queue(4)
+    arrived: queue.Queue[Batch | BaseException] = queue.Queue(4)
     wanted = True
 
-    def hand_over(item: np.ndarray | BaseException) -> None:
+    def hand_over(item: Batch | BaseException) -> None:
         while wanted:
             try:
                 return arrived.put(item, timeout=_TICK_SECONDS)

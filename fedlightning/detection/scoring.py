@@ -6,36 +6,36 @@ import numpy as np
 
 from fedlightning.detection.answers import SOLICITED, Handshakes, is_answer
 from fedlightning.detection.detector import Detector, Manifest
+from fedlightning.detection.verdicts import NO_VERDICTS, VERDICT, Index, Verdicts
 from fedlightning.errors import UserError, require
 from fedlightning.runs.formats import from_stored
-from fedlightning.traffic.capture.packets import SECOND_NS, TCP
-from fedlightning.traffic.windows.context import BOTH_WAYS, destinations
+from fedlightning.traffic.capture.compiled import mix
+from fedlightning.traffic.capture.packets import SECOND_NS, is_group
 from fedlightning.traffic.windows.extract import WindowSettings
 from fedlightning.traffic.windows.features import window_features
 from fedlightning.traffic.windows.flows import Windows
+from fedlightning.traffic.windows.groups import Groups
 from fedlightning.traffic.windows.scaling import WindowScaler
 
+# Of this many windows of one kind to one host in one slot, a sample is scored first. If the model flags all of it, the
+# monitors take its mean score for the rest.
+CROWD, CROWD_SAMPLE = 8192, 1024
 _VALUES_AT_ONCE = 1 << 20
-_ENDS = ("src_high", "src_low", "dst_high", "dst_low", "src_port", "dst_port", "ip_version", "protocol")
-_COPIED = ("shift_ns", "slot", "src", "first_ns", "last_ns", "packets", "replies", "bytes", "label")
-VERDICT = np.dtype(
-    [
-        *((name, np.int64) for name in ("shift_ns", "slot", "first_ns", "last_ns", "packets", "replies", "bytes")),
-        *((name, np.uint64) for name in ("src", "dst", *_ENDS[:4])),  # `src` and `dst` are hashes of the addresses
-        ("score", np.float64),
-        *((name, np.int32) for name in ("label", *_ENDS[4:])),
-        ("role", np.uint8),  # of the first packet: `REQUEST`, `ANSWER` or `SOLICITED`
-        ("talks", np.bool_),  # whether both ends have sent data over TCP
-    ],
-    align=True,
-)
-NO_VERDICTS = np.empty(0, VERDICT)
+_OF_FIRST_PACKET = ("src_high", "src_low", "dst_high", "dst_low", "src_port", "dst_port", "vlan")
+_ANSWER_FIELDS = ("protocol", "tcp_flags", "icmp_type", "fragment_offset")
 
 
 class Scored(NamedTuple):
-    """The `VERDICT`s of whole slots, the capture's clock, and how many packets have found their slot full so far."""
+    """Whole slots.
 
-    verdicts: np.ndarray
+    Attributes:
+        verdicts: their windows, those of frames without IP among them, which score 0.
+        own_scores: the same scores or, from an `exact` scorer, each window's own in a crowd too.
+        overflow: how many packets have found their slot full so far.
+    """
+
+    verdicts: Verdicts
+    own_scores: np.ndarray
     clock_ns: int
     overflow: int
 
@@ -51,37 +51,65 @@ def window_settings(manifest: Manifest) -> WindowSettings:
 class WindowScorer:
     """Scores the windows of one capture as their slots end."""
 
-    def __init__(self, detector: Detector) -> None:
-        self.window = window_settings(detector.manifest)
+    def __init__(self, detector: Detector, exact: bool = False) -> None:
+        self.window, self._exact, self._handshakes = window_settings(detector.manifest), exact, Handshakes()
+        self.use(detector)
+        self.table = self.window.flow_table()
+        self.table.take_frames()
+
+    def use(self, detector: Detector) -> None:
+        """Score with this detector from now on."""
+        other = "The new detector cuts other windows than the running one. Restart to use it."
+        require(window_settings(detector.manifest) == self.window, other)
         try:
-            self.scaler = from_stored(WindowScaler, detector.manifest.encoder)
+            scaler = from_stored(WindowScaler, detector.manifest.encoder)
         except TypeError as error:
             raise UserError(f"The detector's scaling is damaged: {error}.") from error
-        same = self.scaler.columns == [feature.name for feature in self.window.features]
-        require(same and self.scaler.packets == self.window.packets, "The detector's features are damaged.")
-        self.detector, self.table, self._handshakes = detector, self.window.flow_table(), Handshakes()
+        same = scaler.columns == [feature.name for feature in self.window.features]
+        require(same and scaler.packets == self.window.packets, "The detector's features are damaged.")
+        self.detector, self.scaler = detector, scaler
 
-    def add(self, packets: np.ndarray, labels: np.ndarray) -> Scored:
-        return self._score(self.table.add(packets, labels))
+    def score(self, windows: Windows, clock_ns: int, overflow: int) -> Scored:
+        """Take what the table has finished, with its clock and overflow at the time."""
+        if not len(windows.rows):
+            return Scored(NO_VERDICTS, np.empty(0), clock_ns, overflow)
+        verdicts = _described(windows)
+        scores, own_scores = self._judge(windows, verdicts)
+        role = verdicts["role"].copy()
+        role[self._handshakes.solicited(windows.rows, verdicts, role > 0)] = SOLICITED
+        return Scored(verdicts.replace(score=scores, role=role), own_scores, clock_ns, overflow)
 
-    def flush(self) -> Scored:
-        return self._score(self.table.flush())
+    def _judge(self, windows: Windows, verdicts: Verdicts) -> tuple[np.ndarray, np.ndarray]:
+        scores, wanted = np.zeros(len(verdicts)), verdicts["ip_version"] > 0
+        spared = np.zeros(len(verdicts), bool)
+        if len(verdicts) >= CROWD:
+            kind = verdicts["protocol"].astype(np.int64) << 16 | verdicts["tcp_flags"]
+            shape = (
+                kind << 3 | verdicts["sends"] << 2 | verdicts["gets"] << 1 | (verdicts["packets"] > self.window.packets)
+            )
+            kinds = Groups(mix(verdicts["dst"] + verdicts["slot"].view(np.uint64), shape))
+            for crowd in kinds.rows_of(np.flatnonzero((kinds.sums() >= CROWD) & wanted[kinds.first])):
+                sample = self._scores_of(windows, crowd[:: len(crowd) // CROWD_SAMPLE])
+                if (sample >= self.detector.manifest.threshold).all():
+                    scores[crowd], spared[crowd] = max(sample.mean(), sample.min()), True
+        rest = np.flatnonzero(wanted & ~spared)
+        scores[rest] = self._scores_of(windows, rest)
+        if not self._exact or not spared.any():
+            return scores, scores
+        own_scores = scores.copy()
+        own_scores[spared] = self._scores_of(windows, np.flatnonzero(spared))
+        return scores, own_scores
 
-    def _score(self, windows: Windows) -> Scored:
-        verdicts, size = np.empty(len(windows.rows), VERDICT), _VALUES_AT_ONCE // int(np.prod(self.scaler.shape))
-        for index, part in enumerate(windows.parts(size)):
-            batch, first = verdicts[index * size : (index + 1) * size], part.first_packets()
-            for name in _COPIED:
-                batch[name] = part.rows[name]
-            for name in _ENDS:
-                batch[name] = first[name]
-            batch["dst"], batch["score"] = destinations(part.rows), self._scores(part)
-            batch["role"] = is_answer(first)
-            batch["talks"] = (part.rows["payloads"] == BOTH_WAYS) & (first["protocol"] == TCP)
-        if len(verdicts):
-            flagged_answers = (verdicts["role"] > 0) & (verdicts["score"] >= self.detector.manifest.threshold)
-            verdicts["role"][self._handshakes.solicited(windows.rows, flagged_answers)] = SOLICITED
-        return Scored(verdicts, self.table.clock_ns, self.table.overflow)
+    def _scores_of(self, windows: Windows, rows: np.ndarray) -> np.ndarray:
+        if not len(rows):
+            return np.empty(0)
+        if len(rows) < len(windows.rows):
+            chosen = np.zeros(len(windows.rows), bool)
+            chosen[rows] = True
+            windows = windows.where(chosen)
+        return np.concatenate(
+            list(map(self._scores, windows.parts(_VALUES_AT_ONCE // int(np.prod(self.scaler.shape)))))
+        )
 
     def _scores(self, windows: Windows) -> np.ndarray:
         """A flood's windows are mostly identical, and are scored once."""
@@ -97,15 +125,46 @@ class WindowScorer:
         return scores[same]
 
 
+def _described(windows: Windows) -> Verdicts:
+    """All columns but the score. Those that monitors fill in are 0."""
+    rows, first = windows.rows, windows.places["packet"][windows.first_places()]
+
+    def of_packet(name: str, index: Index) -> np.ndarray:
+        return windows.pool[name][first[index]]
+
+    def fetch(name: str, index: Index) -> np.ndarray:
+        match name:
+            case "src" | "dst":  # an ARP request has IP addresses in the high halves
+                ip_version, high, low = (
+                    of_packet(each, index) for each in ("ip_version", f"{name}_high", f"{name}_low")
+                )
+                return mix(high if ip_version.all() else np.where(ip_version > 0, high, 0), low)
+            case "sends" | "gets":
+                return rows["payloads"][index] >> (rows["side"][index] ^ (name == "gets")) & 1 > 0
+            case "role":
+                return is_answer(*(of_packet(each, index) for each in _ANSWER_FIELDS)).view(np.uint8)
+            case "fragment":
+                return of_packet("datagram", index) > 0
+            case "to_group":
+                return is_group(
+                    {each: rows[each][index] for each in ("ip_version", "dst_high", "dst_low", "broadcast")}
+                )
+        if name in _OF_FIRST_PACKET:
+            return of_packet(name, index)
+        return rows[name][index] if name in (rows.dtype.names or ()) else np.zeros(len(first[index]), VERDICT[name])
+
+    return Verdicts(len(rows), fetch)
+
+
 class Watched:
     """How long a capture was watched: from its first slot to its last, with no gap counting for more than a minute."""
 
     def __init__(self, slot_ns: int) -> None:
         self.hours, self._slot_ns, self._last = 0.0, slot_ns, np.empty(0, np.int64)
 
-    def add(self, verdicts: np.ndarray) -> None:
+    def add(self, verdicts: Verdicts) -> None:
         if len(verdicts):
-            slots = np.concatenate([self._last, np.unique(verdicts["slot"])])
+            slots = np.concatenate([self._last, np.sort(verdicts["slot"][Groups(verdicts["slot"]).first])])
             gaps_ns = np.clip(np.diff(slots) * float(self._slot_ns), 0, max(self._slot_ns, 60 * SECOND_NS))
             first_slot_ns = 0 if len(self._last) else self._slot_ns
             self.hours += float(gaps_ns.sum() + first_slot_ns) / SECOND_NS / 3600

@@ -8,13 +8,13 @@ import pytest
 
 import fedlightning
 from fedlightning.detection.incidents import Incidents
-from fedlightning.detection.scoring import Scored
-from tests.detection.test_incidents import SLOT, flagged
+from tests.detection.test_incidents import SLOT, flagged, parted
 from tests.detection.traffic import PLC, one_flow, packet, polling, spoofed, write
 from tests.traffic import wire
 
 pytestmark = pytest.mark.xdist_group("detector")
 ATTACKER, PEER = "198.18.0.1", "0.0.0.50"
+TALKS = {"sends": True, "gets": True, "protocol": 6}
 SYN, SYN_ACK = 0x02, 0x12
 
 
@@ -28,7 +28,7 @@ def of_host(slot, windows=1, host=50, packets=20, score=0.99, **fields):
 
 def closing(*parts):
     incidents, verdicts = Incidents(0.5, SLOT), np.concatenate(parts)
-    list(incidents.add(Scored(verdicts.take(np.argsort(verdicts["slot"], kind="stable")), 0, 0)))
+    list(incidents.add(*parted(verdicts.take(np.argsort(verdicts["slot"], kind="stable"))), 0))
     ((alert, _),) = incidents.end(0, "end of capture")
     return alert
 
@@ -44,7 +44,7 @@ def test_a_flagged_peer_is_set_apart_and_left_out_of_the_filter():
 
 
 def test_a_capture_that_starts_within_the_flood_does_not_blame_a_peer():
-    assert PEER not in closing(flagged(0, 200), of_host(0, talks=True))["top_sources"]
+    assert PEER not in closing(flagged(0, 200), of_host(0, **TALKS))["top_sources"]
     assert PEER not in closing(flagged(0, 200), of_host(0), normal(0))["top_sources"]
     later = closing(*(flagged(slot, 200) for slot in range(4)), of_host(0), normal(1, 2))
     assert PEER not in later["top_sources"] and later["sources"] == 200
@@ -59,7 +59,7 @@ def test_a_peer_that_floods_is_blamed_and_the_other_peers_are_not():
 
 def test_many_sources_that_hold_conversations_are_the_flood():
     bots = flagged(0, 100, packets=10)
-    bots["talks"] = True
+    bots["sends"], bots["gets"], bots["protocol"] = True, True, 6
     assert closing(bots, of_host(0, 25, host=7, packets=1))["sources"] == 101
 
 

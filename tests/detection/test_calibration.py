@@ -9,6 +9,7 @@ import pytest
 
 import fedlightning
 from fedlightning.cli import main
+from fedlightning.detection import baseline, calibration, learning
 from fedlightning.detection.detector import Detector
 from fedlightning.errors import UserError
 from tests.detection.traffic import PLC, polling, spoofed, write
@@ -40,7 +41,10 @@ def test_a_burst_that_scores_below_the_attacks_is_silenced_and_named(scoring, bu
     assert found["threshold"] == pytest.approx(0.73) and found["within_budget"] and found["validation_recall"] == 1
     assert found["hours"] == pytest.approx(1 / 6) and not found["long_enough"]
     assert "too short to support a budget of 1 " in caplog.text and "needs 71.9 hours" in caplog.text
-    assert "No longer alerts: 150 packets" in caplog.text and not list(fedlightning.detect(folder, [burst]))
+    assert "No longer alerts, and is learnt as normal: 150 packets" in caplog.text and not list(
+        fedlightning.detect(folder, [burst])
+    )
+    (folder / "baseline.json").unlink()
     generous = fedlightning.calibrate(folder, [burst], alerts_per_day=500)
     assert (generous["threshold"], generous["alerts"], generous["long_enough"]) == (0.5, 1, True)
 
@@ -59,8 +63,10 @@ def test_any_other_burst_is_named_and_left_to_the_user(scoring, burst, capsys, b
     assert f"to {PLC}, 2023-11-14T22:13:25 to " in printed.err and "--all-normal" in printed.err
     assert PLC not in (folder / "detector.json").read_text()
 
-    assert main(["calibrate", str(folder), str(burst), "--all-normal"]) == 0
-    assert "To lose none" in capsys.readouterr().err and not list(fedlightning.detect(folder, [burst]))
+    assert "198.18." not in (folder / "baseline.json").read_text() and list(fedlightning.detect(folder, [burst]))
+
+    assert fedlightning.calibrate(folder, [burst], all_normal=True)["threshold"] == 0.5
+    assert not list(fedlightning.detect(folder, [burst]))
 
 
 def test_detect_warns_of_a_threshold_that_lost_attacks(scoring, burst, caplog):
@@ -70,9 +76,11 @@ def test_detect_warns_of_a_threshold_that_lost_attacks(scoring, burst, caplog):
     assert "flags 10% of the validation attacks, not 100%" in caplog.text
 
 
-def test_what_no_threshold_silences_changes_nothing(scoring, burst):
+def test_what_neither_threshold_nor_baseline_silences_changes_nothing(scoring, burst, monkeypatch):
+    for module in (baseline, learning, calibration):
+        monkeypatch.setattr(module, "MAX_CONVERSATIONS", 20)
     folder = scoring(1.0, [1.0])
     before = (folder / "detector.json").read_bytes()
-    with pytest.raises(UserError, match="No threshold silences"):
+    with pytest.raises(UserError, match="more conversations than a baseline holds"):
         fedlightning.calibrate(folder, [burst], all_normal=True)
-    assert (folder / "detector.json").read_bytes() == before
+    assert (folder / "detector.json").read_bytes() == before and not (folder / "baseline.json").exists()

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedlightning.detection.incidents import Incidents
-from fedlightning.detection.scoring import VERDICT, Scored
+from fedlightning.detection.verdicts import VERDICT, Verdicts
 from tests.traffic.wire import SECOND
 
 SLOT = 10 * SECOND
@@ -13,18 +13,23 @@ SLOT = 10 * SECOND
 
 def flagged(slot, windows, victim=1, packets=1, score=0.99):
     rows = np.zeros(windows, VERDICT)
-    rows["slot"], rows["packets"], rows["score"], rows["ip_version"] = slot, packets, score, 4
+    rows["slot"], rows["due"], rows["packets"], rows["score"], rows["ip_version"] = slot, slot, packets, score, 4
     rows["first_ns"] = rows["last_ns"] = slot * SLOT
     rows["dst"] = rows["dst_low"] = victim
     rows["src"] = rows["src_low"] = 100 + np.arange(windows)
     return rows
 
 
+def parted(rows):
+    """The flagged windows, and the others."""
+    return Verdicts.of(rows[rows["score"] >= 0.5]), Verdicts.of(rows[rows["score"] < 0.5])
+
+
 def events(*calls):
     incidents, alerts = Incidents(0.5, SLOT), []
     for call in calls:
         clock_ns = (int(call["slot"][-1]) + 1) * SLOT + SECOND
-        alerts += incidents.add(Scored(call, clock_ns, 0))
+        alerts += incidents.add(*parted(call), clock_ns)
     alerts += incidents.advance(10**15)
     return [(alert["event"], alert["victim"], alert["time"][14:19], alert["windows"]) for alert, _ in alerts]
 

@@ -57,7 +57,7 @@ def test_repeated_steps_back_do_not_split_a_flood(incidents, step):
     (alert,) = incidents(wire.pcap(stamped))
     assert alert["packets_per_second"] == pytest.approx(100, rel=0.05)
     lowest = min(time for time, frame in stamped if frame[47] == wire.SYN)
-    assert f"frame.time_epoch >= {lowest // SECOND} " in alert["filter"]
+    assert f"frame.time_epoch >= {lowest // SECOND - 10} " in alert["filter"]
 
 
 @pytest.mark.parametrize("stray", [0, 4 * 10**18])

@@ -1,7 +1,13 @@
 """Made-up captures, built packet by packet and apart from the product's simulator."""
 
+import shutil
 import struct
+import subprocess
+from datetime import datetime
 
+import pytest
+
+import fedlightning
 from tests.traffic import wire
 from tests.traffic.wire import SECOND
 
@@ -50,3 +56,47 @@ def as_bytes(*parts):
 def write(path, *parts):
     path.write_bytes(as_bytes(*parts))
     return path
+
+
+def session(client, server, port, start, requests, gap=1.0, client_port=50000, request=b"GET / HTTP/1.1", ends=True):
+    """A TCP connection with so many requests, each answered."""
+    script = [(0, True, 0x02, b""), (0.001, False, 0x12, b""), (0.002, True, 0x10, b"")]
+    for number in range(requests):
+        script += [(0.003 + number * gap, True, 0x18, request), (0.003 + (number + 0.4) * gap, False, 0x18, request)]
+    if ends:
+        script += [(script[-1][0] + 0.001, True, 0x11, b""), (script[-1][0] + 0.002, False, 0x11, b"")]
+    for number, (time, asks, flags, payload) in enumerate(script):
+        ports, hosts = ((client_port, port), (client, server)) if asks else ((port, client_port), (server, client))
+        yield packet(start + time, wire.tcp(*ports, number, number, flags, payload=payload), *hosts, number)
+
+
+def frames(ether_type, rate, start, seconds, src=1, dst=0x010CCD010001, payload=lambda number: b"\x40\0" + bytes(44)):
+    """Frames without IP. `src` is a MAC address as a number, or gives one for each frame."""
+    for number in range(round(rate * seconds)):
+        ends = dst.to_bytes(6) + (src(number) if callable(src) else src).to_bytes(6)
+        yield START + round((start + number / rate) * SECOND), ends + struct.pack(">H", ether_type) + payload(number)
+
+
+def tagged(records, vlan):
+    return [(time, frame[:12] + struct.pack(">HH", 0x8100, vlan) + frame[12:]) for time, frame in records]
+
+
+def events(detector, path, *kinds):
+    return [alert for alert in fedlightning.detect(detector, [path]) if alert["event"] in kinds]
+
+
+def seconds_of(alert, key="time"):
+    return datetime.fromisoformat(alert[key]).timestamp() - START / SECOND
+
+
+def assert_filter_parts(alert, attack, process, folder):
+    """By tshark, the alert's filter takes 95% of the attack and at most 1% of the process traffic."""
+    if not shutil.which("tshark"):
+        pytest.skip("tshark is not installed")
+    path = folder / "filtered.pcap"
+    path.write_bytes(wire.pcap([*attack, *process]))
+    command = ["tshark", "-nr", path, "-Y", alert["filter"], "-T", "fields", "-e", "frame.number"]
+    taken = list(map(int, subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()))
+    beside = [time for time, _ in process if min(attack)[0] <= time <= max(attack)[0]]
+    of_attack = sum(number <= len(attack) for number in taken)
+    assert of_attack >= 0.95 * len(attack) and len(taken) - of_attack <= 0.01 * len(beside), alert["filter"]

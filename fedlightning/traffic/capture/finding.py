@@ -53,9 +53,8 @@ def captures_within(folder: Path) -> list[Path]:
     """The captures in a folder and its subfolders, each once. Other files are logged."""
     captures: dict[Path, Path] = {}
     others = []
-    for file in _files_within(folder):
-        hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)  # such as a copy in progress
-        if not hidden and is_capture(file):
+    for file in files_within(folder):
+        if not is_hidden(file, folder) and is_capture(file):
             captures.setdefault(file.resolve(), file)
         else:
             others.append(file)
@@ -64,11 +63,20 @@ def captures_within(folder: Path) -> list[Path]:
     return list(captures.values())
 
 
+def is_hidden(file: Path, folder: Path) -> bool:
+    """As a copy in progress is."""
+    return any(part.startswith(".") for part in file.relative_to(folder).parts)
+
+
+def named_as_capture(file: Path) -> bool:
+    return _split_name(file)[0].lower().endswith(_CAPTURE_ENDINGS)
+
+
 def is_capture(file: Path) -> bool:
     """Whether the file holds packets, or its name says so. A damaged one must be read, and found damaged."""
     if file.is_file() and file.stat().st_size == 0:
         return False
-    if _split_name(file)[0].lower().endswith(_CAPTURE_ENDINGS):
+    if named_as_capture(file):
         return True
     with suppress(UserError):
         return file.is_file() and first_time_ns(file) is not None
@@ -104,7 +112,7 @@ def _split_name(file: Path) -> tuple[str, str]:
     return parts["base"], parts["number"]
 
 
-def _files_within(top: Path) -> Iterator[Path]:
+def files_within(top: Path) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         if Path(error.filename).name != "lost+found":  # at the top of any disk, and closed to all but root
             raise UserError(f"Cannot read {printable(error.filename)}: {error.strerror}. Check its permissions.")

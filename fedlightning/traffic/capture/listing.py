@@ -9,8 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fedlightning.display import printable
 from fedlightning.errors import UserError
 from fedlightning.traffic.capture.packets import NO_PORT, SECOND_NS, address_text, timestamps_ns
@@ -60,7 +58,7 @@ def _require_replaceable(path: Path, inputs: Sequence[Path], flag: str) -> None:
                 raise UserError(f"{printable(path)} holds other data, and is not overwritten. Change {flag}.")
 
 
-def end_columns(records: np.ndarray, time_field: str) -> list[Iterable[object]]:
+def end_columns(records: Any, time_field: str) -> list[Iterable[object]]:
     """The `ENDS` of records with a packet's fields."""
     address, versions = cache(address_text), records["ip_version"].tolist()
     return [

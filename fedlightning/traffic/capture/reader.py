@@ -100,23 +100,30 @@ class CaptureReader:
                     raise _refusal(name, problem) from None
                 yield from self._report(f"{name} {problem}, and is left out.", not isinstance(problem, EmptyFile))
 
-    def read(self, stream: IO[bytes], name: str) -> Iterator[np.ndarray]:
-        """Read a pcap or pcapng stream to its end, without seeking. `name` is for messages."""
+    def read(self, stream: IO[bytes], name: str, start: int = 0, end: int | None = None) -> Iterator[np.ndarray]:
+        """Read a pcap or pcapng stream, without seeking: all its frames, or some. `name` is for messages."""
         try:
-            yield from self._read(stream, name)
+            yield from self._read(stream, name, start, end)
         except NotACapture as problem:
             raise _refusal(name, problem) from None
 
-    def _read(self, stream: IO[bytes], name: str) -> Iterator[np.ndarray]:
-        before, last_fault = self.tally.link_types.total(), None
+    def _read(self, stream: IO[bytes], name: str, start: int = 0, end: int | None = None) -> Iterator[np.ndarray]:
+        before, last_fault, passed = self.tally.link_types.total(), None, 0
         for found in read_frames(unpack(read_chunks(stream))):
             if isinstance(found, Frames):
-                self.tally.link_types.update(_count_link_types(found.records))
-                yield from self._complete(decode(found.data, found.records, self._is_modbus), flush=False)
+                records = found.records[max(start - passed, 0) : None if end is None else end - passed]
+                passed += len(found.records)
+                if len(records):
+                    self.tally.link_types.update(_count_link_types(records))
+                    yield from self._complete(decode(found.data, records, self._is_modbus), flush=False)
+                if end is not None and passed >= end:
+                    break
                 if self._timeline and self._timeline.is_waiting and _falls_idle(stream):
                     yield from self._complete(np.empty(0, PACKET), flush=True)
                 last_fault = None
-            elif last_fault is None or (last_fault == CUT_OFF and found != CUT_OFF):  # one report for one place
+            elif passed >= start and (
+                last_fault is None or (last_fault == CUT_OFF and found != CUT_OFF)
+            ):  # once a place
                 last_fault, whole = found, self.tally.link_types.total() - before
                 kept = "those are kept" if found == CUT_OFF else "what can be read before and after is kept"
                 yield from self._report(f"{name} {found.text} after {whole:,} whole packets; {kept}.", found != CUT_OFF)
@@ -165,7 +172,9 @@ class CaptureReader:
 
 
 def _falls_idle(stream: IO[bytes]) -> bool:
-    """Whether this is a pipe on which nothing arrives for `IDLE_SECONDS`."""
+    """Whether this is a pipe on which nothing arrives for `IDLE_SECONDS`, or a stream that says so itself."""
+    if hasattr(stream, "falls_idle"):
+        return bool(stream.falls_idle())
     try:
         return not stream.seekable() and not select.select([stream], [], [], IDLE_SECONDS)[0]
     except (AttributeError, OSError, ValueError):  # a stream in memory, or a pipe on Windows
@@ -196,19 +205,25 @@ def in_time_order(paths: Sequence[Path]) -> list[Path]:
     """A rotation's files by first timestamp. Equal ones go by name, with numbers compared as numbers."""
     if len(paths) == 1:
         return list(paths)
-    return sorted(paths, key=lambda path: (first_time_ns(path) or 0, _natural_key(str(path))))
+    return sorted(paths, key=lambda path: (first_time_ns(path) or 0, natural_key(str(path))))
 
 
 def first_time_ns(path: Path) -> int | None:
-    """The time of the file's first packet; None if it has none, or is no capture."""
+    found = first_packet(path)
+    return found[0] if found else None
+
+
+def first_packet(path: Path) -> tuple[int, bytes] | None:
+    """The time and the bytes of the file's first packet; None if it has none, or is no capture."""
     with _opened(path) as stream, suppress(NotACapture):
         for found in read_frames(unpack(read_chunks(stream))):
             if isinstance(found, Frames) and (is_packet := found.records["link_type"] != NO_PACKET).any():
-                return int(found.records[is_packet.argmax()]["time_ns"])
+                frame = found.records[is_packet.argmax()]
+                return int(frame["time_ns"]), found.data[frame["start"] :][: frame["captured_bytes"]].tobytes()
     return None
 
 
-def _natural_key(text: str) -> list[str | int]:
+def natural_key(text: str) -> list[str | int]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", text))]
 
 

@@ -2,10 +2,11 @@
 
 import secrets
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from fedlightning.traffic.capture.compiled import kernel, mix
+from fedlightning.traffic.capture.compiled import inner, kernel, mix
 
 _NO_GROUP = -1
 _SALT = secrets.randbits(63)  # moves keys within the index only, so no flood can aim at one spot
@@ -19,13 +20,14 @@ class Groups:
         which: each row's group.
         first: each group's first row.
         keys: each group's key.
+        index: the hash table from key to group.
     """
 
     def __init__(self, keys: np.ndarray) -> None:
         keys = np.ascontiguousarray(keys, np.uint64)
-        index = np.full(1 << (2 * len(keys)).bit_length(), _NO_GROUP, np.int32)
+        self.index = np.full(1 << (2 * len(keys) + 64).bit_length(), _NO_GROUP, np.int32)
         self.which, first, found = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64), np.empty_like(keys)
-        count = _group(keys, _SALT, index, self.which, first, found)
+        count = _group(keys, _SALT, self.index, self.which, first, found)
         self.first, self.keys = first[:count], found[:count]
 
     def __len__(self) -> int:
@@ -70,6 +72,19 @@ class Groups:
         return (self.highest(values) - self.lowest(values))[self.which]
 
 
+def find(keys: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """For each key, its first place in the table, or -1."""
+    if not len(table) or not len(keys):
+        return np.full(len(keys), _NO_GROUP)
+    groups, places = Groups(table), np.empty(len(keys), np.int64)
+    _find(np.ascontiguousarray(keys, np.uint64), _SALT, groups.index, groups.keys, places)
+    return np.append(groups.first, _NO_GROUP)[places]
+
+
+def is_among(keys: np.ndarray, table: np.ndarray) -> np.ndarray:
+    return find(keys, table) >= 0
+
+
 class RecentSums:
     """Sums by key over the last so many slots. They do not depend on how whole slots are cut into calls.
 
@@ -95,19 +110,33 @@ class RecentSums:
         return found[earlier:].T.take(cells.which, axis=1)
 
 
+@inner
+def _probe(index: np.ndarray, keys: np.ndarray, key: Any, salt: int) -> int:
+    """Where the index has, or would have, this key's group. The index is never full."""
+    last = len(index) - 1
+    at = int(np.int64(mix(key, salt))) & last
+    while index[at] != _NO_GROUP and keys[index[at]] != key:
+        at = at + 1 & last
+    return at
+
+
+@kernel
+def _find(keys: np.ndarray, salt: int, index: np.ndarray, table: np.ndarray, places: np.ndarray) -> None:
+    for row in range(len(keys)):
+        places[row] = index[_probe(index, table, keys[row], salt)]
+
+
 @kernel
 def _group(
     keys: np.ndarray, salt: int, index: np.ndarray, which: np.ndarray, first: np.ndarray, found: np.ndarray
 ) -> int:
-    count, last = 0, len(index) - 1
+    count = 0
     for row in range(len(keys)):
         key = keys[row]
         if row and key == keys[row - 1]:  # as throughout a flood
             which[row] = which[row - 1]
             continue
-        at = np.int64(mix(key, salt)) & last
-        while index[at] != _NO_GROUP and found[index[at]] != key:
-            at = at + 1 & last
+        at = _probe(index, found, key, salt)
         if index[at] == _NO_GROUP:
             index[at], first[count], found[count] = count, row, key
             count += 1
