@@ -5,7 +5,7 @@ They are drawn here since every run makes some, and matplotlib takes longer for 
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from html import escape
 from itertools import groupby
 from textwrap import wrap
@@ -121,6 +121,7 @@ def line_chart(
     series: Sequence[Series],
     *,
     log_x: bool = False,
+    x_ticks: Sequence[float] = (),
     log_y: bool = False,
     from_zero: bool = False,
     chosen_round: int | None = None,
@@ -130,6 +131,7 @@ def line_chart(
     edges = [edge for each in series for _, *pair in each.band for edge in pair if abs(edge) < _LARGEST]
     across = [x for x, _ in points] + ([chosen_round] if chosen_round else [])
     x = Scale.of(across, _LEFT, _RIGHT, log_x, whole=x_name == "round")
+    x = replace(x, ticks=[tick for tick in x_ticks if x.low <= tick <= x.high] or x.ticks)
     y = Scale.of([y for _, y in points] + edges + ([0] if from_zero else []), bottom, _TOP, log_y)
 
     def path(line: Iterable[tuple[float, float]]) -> str:

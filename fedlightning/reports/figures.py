@@ -120,8 +120,8 @@ def _against_epsilon(rows: list[Row]) -> Chart:
             each = [(budget, score) for budget, seeds in found if budget for score in seeds]
             series.append(Series(method, index, means, faint=each))
         for level in (fmean(seeds) for budget, seeds in found if seeds and not budget):
-            series.append(Series("" if means else method, index, [(b, level) for b in budgets], dashed=True))
-    return line_chart("Test accuracy", "ε", series, log_x=True)
+            series.append(Series(f"{method}, without privacy", index, [(b, level) for b in budgets], dashed=True))
+    return line_chart("Test accuracy", "ε", series, log_x=True, x_ticks=budgets)
 
 
 def _against_uploads(rows: list[Row]) -> Chart:
