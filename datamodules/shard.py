@@ -1,6 +1,7 @@
 """A client's samples, as a LightningDataModule."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import lru_cache
 
 import numpy as np
@@ -85,6 +86,13 @@ class ClientShard(LightningDataModule):
 
     def _loader(self, split: Split) -> DataLoader:
         return DataLoader(TensorDataset(*self.tensors(split)), self.batch_size, shuffle=split == Split.TRAIN)
+
+
+def tensors_together(shards: Sequence[ClientShard], split: Split) -> tuple[Tensor, Tensor]:
+    """The `tensors` of shards of one dataset, one after another. For small shards this is several times as fast."""
+    together = copy(shards[0])
+    together._rows = {split: np.concatenate([shard._rows[split] for shard in shards])}
+    return together.tensors(split)
 
 
 def classes_of(dataset: Dataset) -> tuple[str, ...]:

@@ -26,6 +26,7 @@ from fedlightning.models.metrics import Scores, Tally
 from fedlightning.strategies import ModelState, Update
 
 _RANKING = ("balanced_accuracy", "f1", "loss")
+_CLIENTS_SCORED_AT_ONCE = 256
 
 
 class DeviceUse(NamedTuple):
@@ -77,7 +78,8 @@ class Evaluation(NamedTuple):
             if samples:
                 each.append((*scores, tally.loss_sum / samples))
         means = dict(zip(_RANKING, map(fmean, zip(*each, strict=True)), strict=False))
-        return cls(pooled.scores(classes), _ScoresOnDemand(tallies, classes), means)
+        clients = _ScoresOnDemand(tallies, classes)
+        return cls(pooled.scores(classes), clients if len(clients) > _CLIENTS_SCORED_AT_ONCE else dict(clients), means)
 
 
 class _ScoresOnDemand(Mapping[str, Scores]):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedlightning.datamodules.shard import tensors_together
 from fedlightning.dataset import Split
 from fedlightning.federation.agreement import BuildModel, set_up_model
 from fedlightning.federation.client import Client
@@ -83,7 +84,8 @@ class Host:
 
     def move_to(self, device: torch.device) -> None:
         self.model.to(device)
-        self.data, self._loaded = ResidentShards([client.shard for client in self.clients], device), None
+        shards = [client.shard for client in self.clients]
+        self.data, self._loaded = ResidentShards(shards, device, together=tensors_together), None
 
     def train(self, groups: Sequence[Group], tasks: Mapping[int, Task], rate: float) -> dict[int, Update]:
         self._loaded = None

@@ -51,7 +51,7 @@ def graph_step(
         start, end = len(carry.flat()), len(values) - len(rates)  # of the batch
         return tuple(step(carry.like(values[:start]), type(batch)(*values[start:end]), Rates(*values[end:])).flat())
 
-    carry, batch = carry.like([value.clone() for value in carry.flat()]), batch._make(map(Tensor.clone, batch))
+    carry, batch = carry.like([value.clone() for value in carry.flat()]), type(batch)(*map(Tensor.clone, batch))
     inputs = [*carry.flat(), *batch, *map(Tensor.clone, rates)]
     replacements = own.replacements(products, halved) | PLAIN_ATTENTION if products else {}
     if products and compiled and batch.mask.ndim == 1:

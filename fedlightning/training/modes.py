@@ -108,7 +108,7 @@ def build_steps(
     products = wanted.products
     if products in ("small", "all") and not can_build():
         products = "torch"
-    source, halved = step, local.precision == "bfloat16" and not private and can_halve(products)
+    source, halved = step, local.precision == "bfloat16" and can_halve(products)
     if halved:  # autocast would also convert what lies between the products, which takes longer than they save
         source = make_step(model, local.optimizer)
         source = stack_step(source) if mode.stack > 1 else source
