@@ -27,7 +27,7 @@ setup(
     extras_require={"tables": [requirements[name] for name in FOR_TABLES]},
     packages=layout["packages"],
     package_dir={package: f"../{folder}" for package, folder in layout["package-dir"].items()},
-    package_data=layout["package-data"],
+    package_data={"": layout["package-data"]["*"]},  # here, all packages are ""
     data_files=[("share/fedlightning", sorted(unit.name for unit in HERE.glob("*.service")))],
     entry_points={"console_scripts": [f"{name} = {function}" for name, function in project["scripts"].items()]},
 )

@@ -24,7 +24,7 @@ SENSORS_COMMANDS = [
     ["inspect", FLOOD],
     ["test", "detector", f"--data.path={STORED}/data/sites.yaml"],
     ["calibrate", "detector", STORED / "data/pumps.pcap.xz"],
-    ["detect", "detector", FLOOD],
+    ["detect", "detector", FLOOD, "--format=eve", "--report=report.html"],
 ]
 OTHER_COMMANDS = [
     "fit --help",
@@ -51,11 +51,25 @@ def names(requirements):
     return {re.match(r"[\w.-]+", line)[0].lower().replace("_", "-") for line in requirements}
 
 
-def test_a_sensors_commands_need_only_its_dependencies(tmp_path):
+@pytest.fixture
+def described():
+    """What the sensor's setup.py tells setuptools."""
     with mock.patch("setuptools.setup") as setup:
         runpy.run_path(ROOT / "sensor/setup.py")
+    return setup.call_args.kwargs
+
+
+def test_the_sensor_has_every_package_and_its_templates(described):
+    tops = [(ROOT / "sensor" / folder).resolve() for folder in described["package_dir"].values()]
+    found = {file.parent.relative_to(ROOT).parts for top in tops for file in top.rglob("__init__.py")}
+    packages = {".".join(parts).removeprefix("fedlightning.") for parts in found}
+    assert packages <= {package.removeprefix("fedlightning.") for package in described["packages"]}
+    assert "*.html" in described["package_data"][""]
+
+
+def test_a_sensors_commands_need_only_its_dependencies(described, tmp_path):
     whole = names(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
-    left_out = whole - names(setup.call_args.kwargs["install_requires"])
+    left_out = whole - names(described["install_requires"])
     absent = [module for module, owners in metadata.packages_distributions().items() if names(owners) <= left_out]
     assert {"torch", "pandas", "scipy"} <= set(absent)
     shutil.copytree(STORED / "plant_detector", tmp_path / "detector")
@@ -114,7 +128,7 @@ def test_the_sensor_builds_installs_with_no_index_and_detects(tmp_path):
     assert len(list(venv.glob("share/fedlightning/*.service"))) == 2
 
     printed = [run(program, *command).stdout for command in SENSORS_COMMANDS]
-    assert '"event": "open"' in printed[-1]
+    assert '"event": "open"' in printed[-1] and "1 incident" in (tmp_path / "report.html").read_text()
     for command in OTHER_COMMANDS:
         assert "which fedlightning-sensor leaves out" in run(program, *command.split(), status=2).stderr
     on_a_table = [program, "detect", TABLE_DETECTOR, STORED / "data/rows.csv"]
