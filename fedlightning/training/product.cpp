@@ -130,7 +130,8 @@ void multiply(const float* left, const Axis& rows, const Axis& terms, Panel pane
 #pragma GCC unroll 12
             for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 4
-                for (int v = 0; v < VECTORS; v++) sums[r][v] = add_term<PAIRED>(starts[r][*term], factors[v], sums[r][v]);
+                for (int v = 0; v < VECTORS; v++)
+                    sums[r][v] = add_term<PAIRED>(starts[r][*term], factors[v], sums[r][v]);
         }
 #pragma GCC unroll 12
         for (int r = 0; r < ROWS; r++) {
@@ -197,9 +198,9 @@ struct Paired : Buffer<float> {
 // left [batch, rows…, terms…] × right [batch, terms, columns] → contiguous out [batch, rows, columns].
 // Of left's `axes`, the last `summed` are the terms. No axis is empty. `halved` rounds both to bfloat16, if the
 // processor has that and the terms' first axis is even. Gives 0, or 1 if memory has run out.
-extern "C" int product(float* out, const float* left, const int64_t* sizes, const int64_t* strides, int64_t axes,
-                       int64_t summed, const float* right, const int64_t* right_sizes, const int64_t* right_strides,
-                       bool halved) try {
+extern "C" int fedlightning_product(float* out, const float* left, const int64_t* sizes, const int64_t* strides,
+                                    int64_t axes, int64_t summed, const float* right, const int64_t* right_sizes,
+                                    const int64_t* right_strides, bool halved) try {
     const int64_t first_term = axes - summed;
     Axis rows(sizes + 1, strides + 1, first_term - 1), terms(sizes + first_term, strides + first_term, summed);
     const int64_t columns = right_sizes[2];
@@ -232,6 +233,6 @@ extern "C" AOTITorchError aoti_torch_cpu_product(AtenTensorHandle left, AtenTens
     const int32_t float32 = aoti_torch_dtype_float32();
     return aoti_torch_empty_strided(3, shape, contiguous, float32, aoti_torch_device_type_cpu(), 0, out) ||
            aoti_torch_get_data_ptr(*out, &out_values) ||
-           product(static_cast<float*>(out_values), static_cast<float*>(left_values), sizes, strides, axes, summed,
-                   static_cast<float*>(right_values), right_sizes, right_strides, halved);
+           fedlightning_product(static_cast<float*>(out_values), static_cast<float*>(left_values), sizes, strides, axes,
+                                summed, static_cast<float*>(right_values), right_sizes, right_strides, halved);
 }

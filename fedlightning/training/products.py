@@ -8,6 +8,7 @@ import ctypes
 import logging
 import math
 import os
+import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from fedlightning.errors import UserError
 from fedlightning.runs.cache import cached_folder
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ Multiply = Callable[[Tensor, Tensor, int], Tensor]
 
 _SOURCE = Path(__file__).with_name("product.cpp")
 _SMALL = 64 * 64  # elements of the right matrix
+_FEW_CHANNELS = 32  # for more, oneDNN convolves faster
 _TERMS_WORTH_HALVING = 32
 _aten = torch.ops.aten
 
@@ -44,14 +47,14 @@ def fastest_products(threads: int) -> Products:
     processor = torch.cpu.get_capabilities()
     if sys.platform != "linux" or threads > 1 or not (processor.get("avx2") and processor.get("fma3")):
         return "torch"
-    return "all" if "AMD" in processor.get("cpu_name", "") else "small"
+    return "all" if "AMD" in processor.get("cpu_name", "") and processor.get("avx512_f") else "small"
 
 
 def can_build() -> bool:
     """Without a compiler, a run that never asked for one goes on with torch's products."""
     try:
         library()
-    except (OSError, subprocess.CalledProcessError) as error:
+    except (OSError, UserError, subprocess.CalledProcessError) as error:
         log.info(
             "torch works out the step's products, as our faster code for them cannot be built with %s.", _compiler()
         )
@@ -70,14 +73,14 @@ def library(flags: tuple[str, ...] = ("-march=native",)) -> ctypes.CDLL:
 
     def build(folder: Path) -> None:
         headers = Path(torch.__file__).with_name("include")
-        command = [_compiler(), "-std=c++17", "-O2", "-shared", "-fPIC", *flags, f"-I{headers}"]
+        command = [*shlex.split(_compiler()), "-std=c++17", "-O2", "-shared", "-fPIC", *flags, f"-I{headers}"]
         linking = [f"-L{headers.with_name('lib')}", "-ltorch_cpu", "-o", str(folder / "product.so")]
         subprocess.run([*command, str(_SOURCE), *linking], capture_output=True, text=True, check=True)
 
     key = [_SOURCE.read_text(), flags, torch.__version__, dict(torch.cpu.get_capabilities())]
     loaded = ctypes.CDLL(str(cached_folder("steps", key, build) / "product.so"), ctypes.RTLD_GLOBAL)
     address, number = ctypes.c_void_p, ctypes.c_int64
-    loaded.product.argtypes = [*[address] * 4, number, number, *[address] * 3, ctypes.c_bool]
+    loaded.fedlightning_product.argtypes = [*[address] * 4, number, number, *[address] * 3, ctypes.c_bool]
     return loaded
 
 
@@ -88,7 +91,7 @@ def product(left: Tensor, right: Tensor, summed: int, halved: bool = False) -> T
     """
     out = _empty_product(left, right, summed, halved)
     of_left, of_right = ((each.data_ptr(), _array(each.shape), _array(each.stride())) for each in (left, right))
-    if library().product(out.data_ptr(), *of_left, left.ndim, summed, *of_right, halved):
+    if library().fedlightning_product(out.data_ptr(), *of_left, left.ndim, summed, *of_right, halved):
         raise MemoryError
     return out
 
@@ -120,7 +123,10 @@ def replacements(products: Products, halved: bool = False) -> dict[Any, Callable
         return operator(left, right, summed, halved and right.shape[1] >= _TERMS_WORTH_HALVING)
 
     def suits(left: Tensor, right: Tensor) -> bool:
-        return _are_plain(left, right) and (products == "all" or math.prod(right.shape[-2:]) <= _SMALL)
+        terms, columns = right.shape[-2:]
+        if columns == 1:  # MKL is quick with a vector, once it is set up
+            return _are_plain(left, right) and left.shape[-2] * terms <= _SMALL
+        return _are_plain(left, right) and (products == "all" or terms * columns <= _SMALL)
 
     def bmm(left: Tensor, right: Tensor) -> Any:
         return multiply(left, right) if suits(left, right) else NotImplemented
@@ -132,9 +138,10 @@ def replacements(products: Products, halved: bool = False) -> dict[Any, Callable
         return mm(left, right) + bias if beta == alpha == 1 and suits(left, right) else NotImplemented
 
     small: dict[Any, Callable[..., Any]] = {_aten.bmm.default: bmm, _aten.mm.default: mm, _aten.addmm.default: addmm}
+    widest = math.inf if halved else _FEW_CHANNELS
     convolutions = {
-        _aten.convolution.default: partial(_convolution, multiply),
-        _aten.convolution_backward.default: partial(_convolution_backward, multiply),
+        _aten.convolution.default: partial(_convolution, multiply, widest),
+        _aten.convolution_backward.default: partial(_convolution_backward, multiply, widest),
     }
     return {"torch": {}, "small": small, "all": small | convolutions}[products]
 
@@ -143,18 +150,20 @@ def _are_plain(*tensors: Tensor) -> bool:
     return all(each.dtype == torch.float32 and each.is_cpu and each.numel() for each in tensors)
 
 
-def _convolution(multiply: Multiply, maps: Tensor, filters: Tensor, bias: Tensor | None, *settings: Any) -> Any:
-    if not (padding := _simple_padding(maps, filters, *settings)):
+def _convolution(
+    multiply: Multiply, widest: float, maps: Tensor, filters: Tensor, bias: Tensor | None, *settings: Any
+) -> Any:
+    if max(filters.shape[:2]) > widest or not (padding := _simple_padding(maps, filters, *settings)):
         return NotImplemented
     out = _laid_out_as(maps, _convolve(multiply, maps, filters, padding))
     return out if bias is None else out + bias[:, None, None]
 
 
 def _convolution_backward(
-    multiply: Multiply, gradient: Tensor, maps: Tensor, filters: Tensor, _: Any, *rest: Any
+    multiply: Multiply, widest: float, gradient: Tensor, maps: Tensor, filters: Tensor, _: Any, *rest: Any
 ) -> Any:
     *settings, (of_maps, of_filters, of_bias) = rest
-    if not (padding := _simple_padding(maps, filters, *settings)):
+    if max(filters.shape[:2]) > widest or not (padding := _simple_padding(maps, filters, *settings)):
         return NotImplemented
     outputs, inputs, *kernel = filters.shape
     to_maps = to_filters = None

@@ -111,17 +111,19 @@ def simulated(config, settings, data, out):
     [
         (FLAD, SHORT | {"participation": 0.7}),
         (TABLE, ROWS | {"strategy": "FedBN", "finetune.epochs": 1}),
+        (FLAD, SHORT | {"local.epochs": 2, "local.batch_size": 3}),
         pytest.param(FLAD, SHORT | {"strategy": "Scaffold", "model": "FedDDoS"}, marks=pytest.mark.slow),
         pytest.param(FLAD, SHORT | {"strategy": "FLAD", "strategy.steps": [2, 6]}, marks=pytest.mark.slow),
         pytest.param(FLAD, SHORT | {"strategy": "DittoScaffold", "model": "MLP"}, marks=pytest.mark.slow),
     ],
-    ids=["windows", "rows", "scaffold", "flad", "ditto"],
+    ids=["windows", "rows", "traced", "scaffold", "flad", "ditto"],
 )
 def test_without_masking_sites_end_with_the_simulations_weights(federation, windows, rows, tmp_path, config, settings):
     data = rows if config == TABLE else windows
     run = federation.run(config, settings, data, UNMASKED, TEXTS)
     expected = simulated(config, settings, data, tmp_path / "simulated")
     torch.testing.assert_close(weights(run), weights(expected.path), rtol=0, atol=0)
+    assert bool(metrics_of(run)["products"]) == (settings["local.batch_size"] == 3)
     assert metrics_of(run)["test"]["confusion"] == expected["test"]["confusion"]
     assert metrics_of(run)["test"]["auc"] == pytest.approx(expected["test"]["auc"], abs=0.01)
     for name in SITES:

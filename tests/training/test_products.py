@@ -95,9 +95,10 @@ def test_which_products_are_ours(level, expected):
 @pytest.mark.parametrize(
     ("processor", "threads", "expected"),
     [
-        ({"cpu_name": "AMD EPYC", "avx2": True, "fma3": True}, 1, "all"),
+        ({"cpu_name": "AMD EPYC", "avx2": True, "fma3": True, "avx512_f": True}, 1, "all"),
+        ({"cpu_name": "AMD EPYC", "avx2": True, "fma3": True}, 1, "small"),
         ({"cpu_name": "AMD EPYC", "avx2": True, "fma3": True}, 2, "torch"),
-        ({"cpu_name": "Intel Xeon", "avx2": True, "fma3": True}, 1, "small"),
+        ({"cpu_name": "Intel Xeon", "avx2": True, "fma3": True, "avx512_f": True}, 1, "small"),
         ({"cpu_name": "Neoverse", "neon": True}, 1, "torch"),
     ],
 )
