@@ -40,15 +40,15 @@ class Handshakes:
     def __init__(self) -> None:
         self._keys, self._times_ns = np.zeros(_SYN_PLACES, np.uint64), np.zeros(_SYN_PLACES, np.int64)
 
-    def solicited(self, rows: np.ndarray, windows: Verdicts, asked: np.ndarray) -> np.ndarray:
-        """Take the next `WINDOW` rows. Gives the indices of those, among the `asked`, that answer a recent SYN."""
+    def solicited(self, windows: Verdicts, asked: np.ndarray) -> np.ndarray:
+        """Take the next windows. Gives the indices of those, among the `asked`, that answer a recent SYN."""
         opens = np.flatnonzero(opens_connection(windows))
         if len(opens):
-            keys = rows["flow"][opens] ^ rows["side"][opens]
-            places = (keys % np.uint64(_SYN_PLACES)).view(np.int64)
+            keys = windows["sender"][opens]
+            places = (keys & np.uint64(_SYN_PLACES - 1)).view(np.int64)
             self._keys[places], self._times_ns[places] = keys, windows["first_ns"][opens]
         answers = np.flatnonzero(asked)
-        keys = rows["flow"][answers] ^ (1 - rows["side"][answers])
-        places = (keys % np.uint64(_SYN_PLACES)).view(np.int64)
+        keys = windows["sender"][answers] ^ np.uint64(1)
+        places = (keys & np.uint64(_SYN_PLACES - 1)).view(np.int64)
         delay_ns = windows.column("first_ns", answers) - self._times_ns[places]
         return answers[(self._keys[places] == keys) & (abs(delay_ns) <= 2 * ANSWERING_NS)]

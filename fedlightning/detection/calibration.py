@@ -28,8 +28,8 @@ HIGHEST_SAFE_THRESHOLD = 0.999
 _CONFIDENCE = 0.95
 _CANDIDATES = 64
 _BURSTS_SHOWN = 20
-# An incident that fills this share of its capture, has few sources and could be process traffic is learnt as normal.
-STEADY_SHARE, STEADY_SOURCES = 0.8, 20
+# An incident that fills this share of its capture, has no more sources than this and could be process traffic is learnt as normal.
+STEADY_SHARE, STEADY_SOURCES = 0.8, 1000
 _NEVER_NORMAL = ("scan", "reflection", "SYN ", "RST ", "FIN ", "ICMP ", "ARP ", "fragment ")
 
 

@@ -7,6 +7,7 @@ import hashlib
 import logging
 import socket
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
 from time import monotonic
@@ -56,6 +57,15 @@ class Findings(NamedTuple):
     flagged: Verdicts = NO_VERDICTS
 
 
+class Slots(NamedTuple):
+    """The windows of whole slots, with the table's clock, that clock as a timestamp, and its overflow at the time."""
+
+    windows: Windows
+    clock_ns: int
+    stamp_ns: int
+    overflow: int
+
+
 class Pipeline:
     """Runs a detector over captures, one after another. Once `stop` is set, a capture ends with what has been read.
 
@@ -89,15 +99,24 @@ class Pipeline:
         live = capture.name == PIPE or not all(map(Path.is_file, capture.files))
         self.watch = watch = Watch(self, capture.name, live)
         deadline, codes = None, capture.codes
-        for packets in in_background(self._read(capture, watch.reader)):
-            if packets is None:
-                yield watch.wait(moves_clock=True)
-            else:
-                yield watch.observe(packets, codes[first_match(capture.rules, packets)] if capture.rules else codes[0])
-            if self.stop.is_set():  # what is in the pipe already still counts
-                deadline = deadline or monotonic() + (_DRAIN_SECONDS if live else 0)
-                if packets is None or monotonic() >= deadline:
-                    break
+        judging: Future[Findings] | None = None  # a file's slots are judged while the next are read
+        with ThreadPoolExecutor(1) as judge:
+            for packets in in_background(self._read(capture, watch.reader)):
+                if packets is None:
+                    yield watch.wait(moves_clock=True)
+                else:
+                    labels = codes[first_match(capture.rules, packets)] if capture.rules else codes[0]
+                    yield watch.observe(packets, labels)
+                if not live and (slots := watch.enough_slots()):
+                    if judging:
+                        yield judging.result()
+                    judging = judge.submit(watch.judge, slots)
+                if self.stop.is_set():  # what is in the pipe already still counts
+                    deadline = deadline or monotonic() + (_DRAIN_SECONDS if live else 0)
+                    if packets is None or monotonic() >= deadline:
+                        break
+            if judging:
+                yield judging.result()
         yield from watch.finish(self.stop.is_set())
         self.incidents_so_far, self.failures = watch.monitors.incidents.opened, self.failures + watch.health.failures
 
@@ -131,9 +150,16 @@ class Watch:
         if self.table.clock_ns != clock_ns:
             self._heard, self.flushed = monotonic(), False
         self._unjudged += len(packets)
-        if self._live or self._unjudged >= _PACKETS_AT_ONCE or self.table.open_windows >= _WINDOWS_AT_ONCE:
-            findings, self._unjudged = self._judge(self.table.finished(), self.table.clock_ns), 0
+        if self._live:
+            findings = self.judge(self._slots(self.table.finished(), self.table.clock_ns))
         return findings._replace(packets=packets, alerts=findings.alerts + self.signed(self.health.observe(packets)))
+
+    def enough_slots(self) -> Slots | None:
+        """From a file: the slots that have ended, once they are worth judging."""
+        if self._unjudged < _PACKETS_AT_ONCE and self.table.open_windows < _WINDOWS_AT_ONCE:
+            return None
+        windows, self._unjudged = self.table.finished(), 0
+        return self._slots(windows, self.table.clock_ns) if len(windows.rows) else None
 
     def wait(self, moves_clock: bool) -> Findings:
         """No batch has come for a moment. If the input is live, the wall clock says when the newest slot has ended."""
@@ -145,7 +171,7 @@ class Watch:
 
     def flush(self, clock_ns: int) -> Findings:
         self.flushed = True
-        return self._judge(self.table.flush(), clock_ns)
+        return self.judge(self._slots(self.table.flush(), clock_ns))
 
     def reload(self, folder: str | Path) -> Findings:
         """Go on with the detector that is in the folder now or, if it is unusable, with the running one."""
@@ -194,16 +220,18 @@ class Watch:
             signed.append(alert | {"sensor": sensor, "model": self._pipeline.detector.name, "capture": self._name})
         return signed
 
-    def _judge(self, windows: Windows, clock_ns: int) -> Findings:
-        table, incidents = self.table, self.monitors.incidents
-        scored, crowded_out = self._scorer.score(windows, clock_ns, table.overflow), incidents.crowded_out
-        alerts = list(self._overflow.observe(table.overflow, clock_ns - table.shift_ns))
-        found: list[Finding] = list(self.monitors.observe(scored.verdicts, clock_ns))
-        alerts += [alert for alert, _ in found]
+    def _slots(self, windows: Windows, clock_ns: int) -> Slots:
+        return Slots(windows, clock_ns, clock_ns - self.table.shift_ns, self.table.overflow)
+
+    def judge(self, slots: Slots) -> Findings:
+        incidents = self.monitors.incidents
+        (verdicts, own_scores), crowded_out = self._scorer.score(slots.windows), incidents.crowded_out
+        found: list[Finding] = list(self.monitors.observe(verdicts, slots.clock_ns))
+        alerts = [*self._overflow.observe(slots.overflow, slots.stamp_ns), *(alert for alert, _ in found)]
         if incidents.crowded_out > crowded_out:
             message = f"{MAX_OPEN:,} incidents are open, so further ones are not reported."
-            alerts.append(health_event("too_many_incidents", message, clock_ns - table.shift_ns))
-        of_ip = scored.verdicts.replace(score=scored.own_scores).compress(scored.verdicts["ip_version"] > 0)
+            alerts.append(health_event("too_many_incidents", message, slots.stamp_ns))
+        of_ip = verdicts.replace(score=own_scores).compress(verdicts["ip_version"] > 0)
         self._windows += len(of_ip)
         self._flagged += int((of_ip["score"] >= self._pipeline.threshold).sum())
         opened = tuple(incident for alert, incident in found if incident and alert["event"] == "open")

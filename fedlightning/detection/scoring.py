@@ -1,7 +1,5 @@
 """A capture's packets → scored windows, with the same flow table and features as in training."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from fedlightning.detection.answers import SOLICITED, Handshakes, is_answer
@@ -20,24 +18,15 @@ from fedlightning.traffic.windows.scaling import WindowScaler
 # Of this many windows of one kind to one host in one slot, a sample is scored first. If the model flags all of it, the
 # monitors take its mean score for the rest.
 CROWD, CROWD_SAMPLE = 8192, 1024
-_VALUES_AT_ONCE = 1 << 20
-_OF_FIRST_PACKET = ("src_high", "src_low", "dst_high", "dst_low", "src_port", "dst_port", "vlan")
-_ANSWER_FIELDS = ("protocol", "tcp_flags", "icmp_type", "fragment_offset")
-
-
-class Scored(NamedTuple):
-    """Whole slots.
-
-    Attributes:
-        verdicts: their windows, those of frames without IP among them, which score 0.
-        own_scores: the same scores or, from an `exact` scorer, each window's own in a crowd too.
-        overflow: how many packets have found their slot full so far.
-    """
-
-    verdicts: Verdicts
-    own_scores: np.ndarray
-    clock_ns: int
-    overflow: int
+_VALUES_AT_ONCE, _BLOCK = 1 << 20, 4096
+_OF_ROW = (
+    *("shift_ns", "slot", "first_ns", "last_ns", "packets", "replies", "bytes", "label", "flow", "side", "payloads"),
+    *("messages", "reply_messages", "functions_low", "functions_high", "flags_seen", "ip_version", "broadcast"),
+)
+_OF_FIRST_PACKET = (
+    *("src_high", "src_low", "dst_high", "dst_low", "src_port", "dst_port", "vlan"),
+    *("protocol", "tcp_flags", "icmp_type", "fragment_offset", "datagram"),
+)
 
 
 def window_settings(manifest: Manifest) -> WindowSettings:
@@ -69,15 +58,18 @@ class WindowScorer:
         require(same and scaler.packets == self.window.packets, "The detector's features are damaged.")
         self.detector, self.scaler = detector, scaler
 
-    def score(self, windows: Windows, clock_ns: int, overflow: int) -> Scored:
-        """Take what the table has finished, with its clock and overflow at the time."""
+    def score(self, windows: Windows) -> tuple[Verdicts, np.ndarray]:
+        """The verdicts on whole slots, in which frames without IP score 0.
+
+        Also gives the same scores or, if the scorer is `exact`, each window's own in a crowd too.
+        """
         if not len(windows.rows):
-            return Scored(NO_VERDICTS, np.empty(0), clock_ns, overflow)
+            return NO_VERDICTS, np.empty(0)
         verdicts = _described(windows)
         scores, own_scores = self._judge(windows, verdicts)
         role = verdicts["role"].copy()
-        role[self._handshakes.solicited(windows.rows, verdicts, role > 0)] = SOLICITED
-        return Scored(verdicts.replace(score=scores, role=role), own_scores, clock_ns, overflow)
+        role[self._handshakes.solicited(verdicts, role > 0)] = SOLICITED
+        return verdicts.replace(score=scores, role=role), own_scores
 
     def _judge(self, windows: Windows, verdicts: Verdicts) -> tuple[np.ndarray, np.ndarray]:
         scores, wanted = np.zeros(len(verdicts)), verdicts["ip_version"] > 0
@@ -128,32 +120,40 @@ class WindowScorer:
 def _described(windows: Windows) -> Verdicts:
     """All columns but the score. Those that monitors fill in are 0."""
     rows, first = windows.rows, windows.places["packet"][windows.first_places()]
-
-    def of_packet(name: str, index: Index) -> np.ndarray:
-        return windows.pool[name][first[index]]
+    of_row = _columns_of(rows, _OF_ROW, np.arange(len(rows)))
+    of_packet = _columns_of(windows.pool, _OF_FIRST_PACKET, first)
+    is_ip = of_row["ip_version"] > 0
 
     def fetch(name: str, index: Index) -> np.ndarray:
+        def field(field_name: str) -> np.ndarray:
+            return (of_row | of_packet)[field_name][index]
+
         match name:
             case "src" | "dst":  # an ARP request has IP addresses in the high halves
-                ip_version, high, low = (
-                    of_packet(each, index) for each in ("ip_version", f"{name}_high", f"{name}_low")
-                )
-                return mix(high if ip_version.all() else np.where(ip_version > 0, high, 0), low)
+                return mix(field(f"{name}_high") * is_ip[index], field(f"{name}_low"))
             case "sends" | "gets":
-                return rows["payloads"][index] >> (rows["side"][index] ^ (name == "gets")) & 1 > 0
+                return field("payloads") >> (field("side") ^ (name == "gets")) & 1 > 0
             case "role":
-                return is_answer(*(of_packet(each, index) for each in _ANSWER_FIELDS)).view(np.uint8)
+                return is_answer(*map(field, ("protocol", "tcp_flags", "icmp_type", "fragment_offset"))).view(np.uint8)
+            case "sender":
+                return field("flow") ^ field("side")
             case "fragment":
-                return of_packet("datagram", index) > 0
+                return field("datagram") > 0
             case "to_group":
-                return is_group(
-                    {each: rows[each][index] for each in ("ip_version", "dst_high", "dst_low", "broadcast")}
-                )
-        if name in _OF_FIRST_PACKET:
-            return of_packet(name, index)
-        return rows[name][index] if name in (rows.dtype.names or ()) else np.zeros(len(first[index]), VERDICT[name])
+                return is_group({each: field(each) for each in ("ip_version", "dst_high", "dst_low", "broadcast")})
+        return field(name) if name in of_row or name in of_packet else np.zeros(len(first[index]), VERDICT[name])
 
     return Verdicts(len(rows), fetch)
+
+
+def _columns_of(records: np.ndarray, names: tuple[str, ...], chosen: np.ndarray) -> dict[str, np.ndarray]:
+    """Some fields of the chosen records, a block at a time, so that each record is fetched from memory once."""
+    columns = {name: np.empty(len(chosen), records.dtype[name]) for name in names}
+    for start in range(0, len(chosen), _BLOCK):
+        block = records.take(chosen[start : start + _BLOCK])
+        for name, column in columns.items():
+            column[start : start + _BLOCK] = block[name]
+    return columns
 
 
 class Watched:

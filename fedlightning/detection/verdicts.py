@@ -34,6 +34,7 @@ VERDICT = np.dtype(
         *((name, np.int32) for name in ("label", "src_port", "dst_port", "messages", "reply_messages")),
         *((name, np.uint16) for name in ("vlan", "tcp_flags")),
         *((name, np.uint8) for name in ("ip_version", "protocol", "flags_seen")),
+        ("sender", np.uint64),  # a hash of the flow and its first sender. The other end's differs in the last bit.
         ("score", np.float64),
         ("role", np.uint8),  # of the first packet: `REQUEST`, `ANSWER` or `SOLICITED`
         ("sends", np.bool_),  # whether `src` has sent data, and whether `dst` has

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
 from numba.extending import register_jitable
 
 from fedlightning.runs.cache import cache_root, code_digest
@@ -19,7 +20,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Field = tuple[int, int]  # offset and size in bytes
 
 # Every module whose functions or constants end up in a kernel.
-KERNEL_MODULES = ("traffic/capture", "traffic/windows/flows.py", "traffic/windows/groups.py")
+KERNEL_MODULES = ("traffic/capture", *(f"traffic/windows/{name}.py" for name in ("flows", "groups", "context")))
 
 # Kernels allocate nothing, so they go without reference counts, which would cost more than the decoding.
 _OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
@@ -35,9 +36,21 @@ def kernel(function: Function) -> Function:
     folder, numbas_folder = kernel_folder(), numba.config.CACHE_DIR
     numba.config.CACHE_DIR = str(folder or "")  # read once, as the function is decorated
     try:
-        return cast(Function, numba.njit(cache=folder is not None, nogil=True, **_OPTIONS)(function))
+        compiled = numba.njit(nogil=True, **_OPTIONS)(function)
+        if folder:
+            compiled._cache = _QuickCache(function)  # what `cache=True` does, with numba's own class
+        return cast(Function, compiled)
     finally:
         numba.config.CACHE_DIR = numbas_folder
+
+
+class _QuickCache(FunctionCache):
+    """Loads machine code without setting up numba's compiler, which takes half of a short command's time."""
+
+    def load_overload(self, sig: object, target_context: object) -> object:
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(sig, target_context)
+        return None
 
 
 @cache
@@ -74,7 +87,7 @@ def _is_private(folder: Path) -> bool:
 
 def inner(function: Function) -> Function:
     """Let kernels call this function. It stays an ordinary one for Python."""
-    return cast(Function, register_jitable(**_OPTIONS)(function))
+    return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
 @inner

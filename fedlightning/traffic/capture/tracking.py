@@ -15,7 +15,6 @@ BUCKETS, BUCKET_SIZE = 1 << 13, 8
 NOT_FOUND = -1
 ENTRY = np.dtype(
     [
-        ("key", np.uint64),
         ("time_ns", np.int64),
         ("src_port", np.int32),
         ("dst_port", np.int32),
@@ -24,6 +23,8 @@ ENTRY = np.dtype(
     ],
     align=True,
 )
+# The keys, each bucket's place of its newest, and the entries. Most packets only look through a bucket's keys.
+Table = tuple[np.ndarray, np.ndarray, np.ndarray]
 STATE = np.dtype([("two_way", np.bool_)])
 
 
@@ -32,8 +33,14 @@ class Tracker:
 
     def __init__(self) -> None:
         self._state = np.zeros(1, STATE)
-        self._originals = np.zeros(BUCKETS * BUCKET_SIZE, ENTRY)
-        self._first_fragments = np.zeros(BUCKETS * BUCKET_SIZE, ENTRY)
+        self._originals, self._first_fragments = (
+            (
+                np.zeros(BUCKETS * BUCKET_SIZE, np.uint64),
+                np.zeros(BUCKETS, np.uint8),
+                np.zeros(BUCKETS * BUCKET_SIZE, ENTRY),
+            )
+            for _ in range(2)
+        )
         self._senders = np.zeros(BUCKETS * BUCKET_SIZE, np.uint64)
 
     def track(self, packets: np.ndarray) -> None:
@@ -48,7 +55,7 @@ class Tracker:
 
 @kernel
 def _track(
-    packets: np.ndarray, states: np.ndarray, originals: np.ndarray, first_fragments: np.ndarray, senders: np.ndarray
+    packets: np.ndarray, states: np.ndarray, originals: Table, first_fragments: Table, senders: np.ndarray
 ) -> None:
     state = states[0]
     for index in range(len(packets)):
@@ -67,24 +74,24 @@ def _track(
 
 
 @inner
-def _is_copy(packet: Any, originals: np.ndarray) -> bool:
+def _is_copy(packet: Any, originals: Table) -> bool:
     place = _find(originals, packet["content"], packet["time_ns"], DUPLICATE_NS)
     if place == NOT_FOUND:
         _remember(originals, packet["content"], packet, False)
         return False
-    originals[place]["key"] = 0  # each original excuses one copy, so a flood of identical packets survives
+    originals[0][place] = 0  # each original excuses one copy, so a flood of identical packets survives
     return True
 
 
 @inner
-def _join_fragments(packet: Any, first_fragments: np.ndarray) -> None:
+def _join_fragments(packet: Any, first_fragments: Table) -> None:
     if packet["carrier"]:
         _remember(first_fragments, packet["carrier"], packet, True)
     if packet["fragment_offset"]:
         place = _find(first_fragments, packet["datagram"], packet["time_ns"], FRAGMENT_NS)
         if place == NOT_FOUND:
             return
-        first = first_fragments[place]
+        first = first_fragments[2][place]
         if first["tunnel"]:  # the rest of an inner packet that has been used already
             packet["skip"] = Skip.TUNNEL_FRAGMENT
         packet["src_port"], packet["dst_port"] = first["src_port"], first["dst_port"]
@@ -103,25 +110,21 @@ def _name_flow(packet: Any) -> None:
 
 
 @inner
-def _bucket(key: Any) -> int:
-    return int(np.int64(key) & BUCKETS - 1) * BUCKET_SIZE
-
-
-@inner
-def _find(table: np.ndarray, key: Any, time_ns: int, within_ns: int) -> int:
+def _find(table: Table, key: Any, time_ns: int, within_ns: int) -> int:
     """The place of the newest entry with this key and about this time."""
-    first = _bucket(key)
-    for place in range(first, first + BUCKET_SIZE):
-        if table[place]["key"] == key and -within_ns <= time_ns - table[place]["time_ns"] <= within_ns:
-            return place
+    (keys, newest, entries), bucket = table, np.int64(key) & BUCKETS - 1
+    for age in range(BUCKET_SIZE):
+        place = bucket * BUCKET_SIZE + (newest[bucket] - age & BUCKET_SIZE - 1)
+        if keys[place] == key and -within_ns <= time_ns - entries[place]["time_ns"] <= within_ns:
+            return int(place)
     return NOT_FOUND
 
 
 @inner
-def _remember(table: np.ndarray, key: Any, packet: Any, tunnel: bool) -> None:
-    first = _bucket(key)
-    for place in range(first + BUCKET_SIZE - 1, first, -1):
-        table[place] = table[place - 1]
-    entry = table[first]
-    entry["key"], entry["time_ns"], entry["tunnel"] = key, packet["time_ns"], tunnel
+def _remember(table: Table, key: Any, packet: Any, tunnel: bool) -> None:
+    (keys, newest, entries), bucket = table, np.int64(key) & BUCKETS - 1
+    newest[bucket] = newest[bucket] + 1 & BUCKET_SIZE - 1
+    place = bucket * BUCKET_SIZE + newest[bucket]
+    keys[place], entry = key, entries[place]
+    entry["time_ns"], entry["tunnel"] = packet["time_ns"], tunnel
     entry["src_port"], entry["dst_port"], entry["protocol"] = packet["src_port"], packet["dst_port"], packet["protocol"]

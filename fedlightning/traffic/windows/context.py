@@ -3,11 +3,11 @@
 import numpy as np
 
 from fedlightning.dataset import Feature
-from fedlightning.traffic.capture.compiled import mix
+from fedlightning.traffic.capture.compiled import kernel, mix
 from fedlightning.traffic.capture.packets import ICMP, ICMPV6, MILLISECOND_NS, TCP, TCP_FLAGS, UDP, is_group
 from fedlightning.traffic.windows.groups import Groups
 
-BOTH_WAYS = 0b11
+BOTH_WAYS, _SYN = 0b11, TCP_FLAGS["syn"]
 BUSY_FLOWS, BUSY_PACKETS = 30, 140  # below both, nothing counts as a flood by its volume
 _SHARES = ("flow_answered", "flow_talks", "destination_unanswered", "destination_is_group", "pair_answered")
 _COUNTS = (
@@ -20,45 +20,81 @@ CONTEXT = (*map(Feature, _SHARES), *(Feature(name, "log") for name in _COUNTS), 
 
 
 def slot_context(rows: np.ndarray) -> np.ndarray:
-    """float32 [windows, `CONTEXT`], from the `WINDOW` rows of whole slots.
+    """float32 [windows, `CONTEXT`], from the `WINDOW` rows of whole slots."""
+    return SlotContext(rows)[:]
+
+
+class SlotContext:
+    """As `slot_context`, but a window's row is only put together when it is indexed. Most of a flood's never are.
 
     A window's destination is the receiver of its first packet. Its kin are the flows to that destination that are of
     the same kind, so that a poll is not taken for a part of the flood around it. Its pair are its two hosts.
     """
-    slot, packets, talks = mix(rows["slot"], 0), rows["packets"], rows["payloads"] == BOTH_WAYS
-    protocol = np.where(rows["protocol"] == ICMPV6, ICMP, rows["protocol"])
-    family = np.where(np.isin(protocol, (TCP, UDP, ICMP)), protocol, 0).astype(np.int64)
-    opens = rows["tcp_flags"] & TCP_FLAGS["syn"] > 0
-    src, dst = rows["src"], destinations(rows)
-    to = mix(slot, dst)
-    destination, kin = Groups(to), Groups(mix(to, family << 3 | opens << 2 | (rows["replies"] > 0) << 1 | talks))
-    pair = Groups(mix(mix(slot, np.minimum(src, dst)), np.maximum(src, dst)))
-    upwards = src < dst
-    up = pair.total(np.where(upwards, packets - rows["replies"], rows["replies"])) / pair.total(packets)
-    found = {
-        "flow_answered": rows["replies"] / packets,
-        "flow_talks": talks,
-        "flow_packets": packets,
-        "flow_packet_bytes": rows["bytes"] / packets,
-        "flow_ms": np.maximum(rows["last_ns"] - rows["first_ns"], 0) / MILLISECOND_NS,
-        "destination_flows": destination.sizes,
-        "destination_sources": destination.distinct(src),
-        "destination_packets": destination.total(packets),
-        "destination_bytes": destination.total(rows["bytes"]),
-        "destination_unanswered": destination.total(rows["replies"] == 0) / destination.sizes,
-        "destination_is_group": is_group(rows),
-        "busy": (np.maximum(destination.sizes, pair.sizes) >= BUSY_FLOWS) | (kin.total(packets) >= BUSY_PACKETS),
-        "kin_flows": kin.sizes,
-        "kin_sources": kin.distinct(src),
-        "kin_packets": kin.total(packets),
-        "kin_ms": kin.spread(rows["first_ns"]) / MILLISECOND_NS,
-        "pair_flows": pair.sizes,
-        "pair_ms": pair.spread(rows["first_ns"]) / MILLISECOND_NS,
-        "pair_answered": np.where(upwards, 1 - up, up),
-    }
-    return np.stack([found[feature.name] for feature in CONTEXT], axis=1, dtype=np.float32)
+
+    def __init__(self, rows: np.ndarray) -> None:
+        self._rows = rows
+        src, to, kin_key, pair_key = keys = np.empty((4, len(rows)), np.uint64)
+        packets, size, unanswered, upwards = counts = np.empty((4, len(rows)))
+        first_ns, self._upwards = np.empty(len(rows), np.int64), np.empty(len(rows), bool)
+        _read_rows(rows, keys, counts, first_ns, self._upwards)
+        destination, kin, pair = self._groups = Groups(to), Groups(kin_key), Groups(pair_key)
+        senders = Groups(mix(kin_key, src)).first  # a window of each source of each kin
+        self._of_destination = {
+            "destination_flows": destination.sums(),
+            "destination_sources": destination.count_distinct(src, among=senders),
+            "destination_packets": destination.sums(packets),
+            "destination_bytes": destination.sums(size),
+            "destination_unanswered": destination.sums(unanswered) / destination.sums(),
+        }
+        self._of_kin = {
+            "kin_flows": kin.sums(),
+            "kin_sources": np.bincount(kin.which[senders], minlength=len(kin)),
+            "kin_packets": kin.sums(packets),
+            "kin_ms": (kin.highest(first_ns) - kin.lowest(first_ns)) / MILLISECOND_NS,
+        }
+        self._of_pair = {
+            "pair_flows": pair.sums(),
+            "pair_ms": (pair.highest(first_ns) - pair.lowest(first_ns)) / MILLISECOND_NS,
+            "pair_upwards": pair.sums(upwards) / pair.sums(packets),
+        }
+
+    def __getitem__(self, index: np.ndarray | slice) -> np.ndarray:
+        chosen = np.arange(len(self._rows))[index]
+        rows, found = self._rows.take(chosen), {}
+        for groups, figures in zip(self._groups, (self._of_destination, self._of_kin, self._of_pair), strict=True):
+            found |= {name: values[groups.which[chosen]] for name, values in figures.items()}
+        packets, many = rows["packets"], np.maximum(found["destination_flows"], found["pair_flows"]) >= BUSY_FLOWS
+        found |= {
+            "flow_answered": rows["replies"] / packets,
+            "flow_talks": rows["payloads"] == BOTH_WAYS,
+            "flow_packets": packets,
+            "flow_packet_bytes": rows["bytes"] / packets,
+            "flow_ms": np.maximum(rows["last_ns"] - rows["first_ns"], 0) / MILLISECOND_NS,
+            "destination_is_group": is_group(rows),
+            "busy": many | (found["kin_packets"] >= BUSY_PACKETS),
+            "pair_answered": np.where(self._upwards[chosen], 1 - found["pair_upwards"], found["pair_upwards"]),
+        }
+        return np.stack([found[feature.name] for feature in CONTEXT], axis=1, dtype=np.float32)
 
 
-def destinations(rows: np.ndarray) -> np.ndarray:
-    """A hash of each window's destination, as `src` is of its source."""
-    return mix(rows["dst_high"], rows["dst_low"])
+@kernel
+def _read_rows(
+    rows: np.ndarray, keys: np.ndarray, counts: np.ndarray, first_ns: np.ndarray, upwards: np.ndarray
+) -> None:
+    """Fill in what `SlotContext` groups by and adds up. Upwards is from a pair's lower hash to its higher."""
+    for number in range(len(rows)):
+        row = rows[number]
+        slot = mix(row["slot"], row["ip_version"] == 0)  # frames without IP are no one's context
+        src, dst, protocol = row["src"], mix(row["dst_high"], row["dst_low"]), row["protocol"]
+        family = ICMP if protocol == ICMPV6 else protocol if protocol in (TCP, UDP, ICMP) else 0
+        kind = (
+            family << 3
+            | (row["tcp_flags"] & _SYN > 0) << 2
+            | (row["replies"] > 0) << 1
+            | (row["payloads"] == BOTH_WAYS)
+        )
+        keys[0, number], keys[1, number] = src, mix(slot, dst)
+        keys[2, number], keys[3, number] = mix(keys[1, number], kind), mix(mix(slot, min(src, dst)), max(src, dst))
+        first_ns[number], upwards[number] = row["first_ns"], src < dst
+        counts[0, number], counts[1, number], counts[2, number] = row["packets"], row["bytes"], row["replies"] == 0
+        counts[3, number] = row["packets"] - row["replies"] if src < dst else row["replies"]

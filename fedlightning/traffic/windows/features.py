@@ -48,7 +48,7 @@ def window_features(windows: Windows, window_packets: int) -> np.ndarray:
     if windows.context is not None:
         protocol, fragment = packets["protocol"], (packets["fragment_offset"] > 0) | (packets["ip_flags"] & 1 > 0)
         columns += [protocol == TCP, protocol == UDP, (protocol == ICMP) | (protocol == ICMPV6), fragment]
-        columns += [*(packets["tcp_flags"] & bit > 0 for bit in TCP_FLAGS.values()), *windows.context[row].T]
+        columns += [*(packets["tcp_flags"] & bit > 0 for bit in TCP_FLAGS.values()), *windows.context[:][row].T]
     x = np.zeros((len(windows.rows), window_packets, len(columns)), np.float32)
     x[row, position] = np.array(columns, np.float32).T
     return x

@@ -10,7 +10,7 @@ import numpy as np
 from fedlightning.traffic.capture.compiled import inner, kernel, mix
 from fedlightning.traffic.capture.packets import PACKET, TCP, Skip
 from fedlightning.traffic.capture.timeline import LATE_NS
-from fedlightning.traffic.windows.context import CONTEXT, slot_context
+from fedlightning.traffic.windows.context import SlotContext
 
 MAX_FLOWS_PER_SLOT = 1 << 20
 IGNORED, BENIGN_CODE = -1, 0  # a higher label code is an attack type
@@ -71,7 +71,7 @@ class Windows:
     rows: np.ndarray
     places: np.ndarray
     pool: np.ndarray
-    context: np.ndarray | None = None
+    context: np.ndarray | SlotContext | None = None
 
     def packets(self) -> np.ndarray:
         """A `PACKET` for each place."""
@@ -183,13 +183,7 @@ class FlowTable:
     def _finish(self, windows: Windows) -> Windows:
         """Ignored packets give no window, but count towards the others' context."""
         if self._context:
-            is_ip = windows.rows["ip_version"] > 0
-            if is_ip.all():
-                context = slot_context(windows.rows)
-            else:
-                context = np.zeros((len(is_ip), len(CONTEXT)), np.float32)
-                context[is_ip] = slot_context(windows.rows.compress(is_ip))
-            windows = replace(windows, context=context)
+            windows = replace(windows, context=SlotContext(windows.rows))
         return windows if windows.rows["held"].all() else windows.where(windows.rows["held"] > 0)
 
     def _open_windows(self) -> Windows:

@@ -35,6 +35,8 @@ class Groups:
 
     def sums(self, values: np.ndarray | None = None) -> np.ndarray:
         """For each group, the sum of its rows' values, or the number of its rows."""
+        if len(self) == 1:  # `bincount` is slowest when all rows add to one place
+            return np.array([len(self.which) if values is None else values.sum(dtype=np.float64)])
         return np.bincount(self.which, values, len(self))
 
     def highest(self, values: np.ndarray) -> np.ndarray:
@@ -48,6 +50,11 @@ class Groups:
         found = values[self.first]
         np.minimum.at(found, self.which, np.ascontiguousarray(values))
         return found
+
+    def count_distinct(self, values: np.ndarray, among: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """For each group, how many values its rows have. It is enough to look `among` rows that have them all."""
+        which = self.which[among]
+        return np.bincount(which[Groups(mix(which, values[among])).first], minlength=len(self))
 
     def rows_of(self, groups: np.ndarray) -> list[np.ndarray]:
         """The rows of each of these groups."""
@@ -66,7 +73,7 @@ class Groups:
         return self.sums(values)[self.which]
 
     def distinct(self, values: np.ndarray) -> np.ndarray:
-        return np.bincount(self.which[Groups(mix(self.which, values)).first], minlength=len(self))[self.which]
+        return self.count_distinct(values)[self.which]
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         return (self.highest(values) - self.lowest(values))[self.which]

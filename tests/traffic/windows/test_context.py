@@ -25,7 +25,7 @@ def test_the_counts_equal_those_of_the_plain_windows(records, batch):
     packets, table = wire.read(wire.pcap([(t, p.frame()) for t, p in records]))[0], FlowTable(2, SECOND, context=True)
     parts = [table.add(part, np.zeros(len(part), np.int32)) for part in np.array_split(packets, batch)]
     parts = [part for part in [*parts, table.flush()] if len(part.rows)]
-    found = sorted((n, *own) for p in parts for n, own in zip(p.rows["number"], p.context.tolist(), strict=True))
+    found = sorted((n, *own) for p in parts for n, own in zip(p.rows["number"], p.context[:].tolist(), strict=True))
     by_number = {n: slot for p in parts for n, slot in p.rows[["number", "slot"]].tolist()}
     windows, to = [held for _, _, held in reference.windows(records, lambda _: "benign", SECOND)], defaultdict(list)
     for number, held in enumerate(windows):
