@@ -46,7 +46,7 @@ def _timestamp(time: str | None) -> str:
 
 
 def _ends(event: Event) -> dict[str, Any]:
-    """An incident's source is its busiest. Its port and protocol are given if it has just one."""
+    """An incident's source is its busiest. A port or protocol is given if it has just one."""
     source = event.get("source") or next(iter(event.get("top_sources") or ()), None)
     destination = event.get("destination") or event.get("victim")
     macs = {key: end for key, end in (("src_mac", source), ("dest_mac", destination)) if _MAC.fullmatch(str(end))}
@@ -55,6 +55,7 @@ def _ends(event: Event) -> dict[str, Any]:
     has_protocol = protocol and any(addresses.values())
     return {
         **addresses,
+        "src_port": _only(event.get("source_ports")),
         "dest_port": event.get("port", _only(event.get("ports"))),
         "proto": _PROTOCOLS.get(protocol, str(protocol).upper()) if has_protocol else None,
         "ether": macs or None,

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import groupby
 from pathlib import Path
 
 import jinja2
@@ -80,12 +81,12 @@ def write_page(path: str | Path, timeline: Timeline, events: Iterable[Event]) ->
     """Write the page. It counts all events, and lists the `MOST_LISTED` gravest of each kind."""
     require_page_path(path)
     events = list(events)
-    by_kind = defaultdict(list)
-    for event in events:
-        by_kind[event.get("event")].append(event)
+    notices = [event for event in events if event.get("event") == "notice"]
     incidents = _incidents(events)
-    known = ("open", "close", "notice", "rows")
+    known = ("open", "close", "notice")
     health = [event for event in events if event.get("event") not in known and not is_heartbeat(event)]
+    repeats = (list(run) for _, run in groupby(health, lambda event: event | {"time": None}))
+    health_runs = [(run[0], len(run)) for run in repeats]  # a silence is reported again at each heartbeat
     listed = _gravest(incidents)
     charts, undrawn = _charts(timeline, incidents, listed)
 
@@ -108,17 +109,11 @@ def write_page(path: str | Path, timeline: Timeline, events: Iterable[Event]) ->
         headlines=_gravest(listed, 5),
         charts=charts,
         undrawn=undrawn,
-        notices=_gravest(by_kind["notice"]),
-        rows=by_kind["rows"][:MOST_LISTED],
-        health=health[-MOST_LISTED:],
+        notices=_gravest(notices),
+        first_notices=_gravest(notices, 2),
+        health=health_runs[-MOST_LISTED:],
         troubles=Counter(event.get("status", event["event"]) for event in health if is_trouble(event)),
-        counts={
-            "incidents": len(incidents),
-            "notices": len(by_kind["notice"]),
-            "classes": len(by_kind["rows"]),
-            "rows": sum(event["rows"] for event in by_kind["rows"]),
-            "health": len(health),
-        },
+        counts={"incidents": len(incidents), "notices": len(notices), "health": len(health_runs)},
     )
     write_whole(Path(os.path.realpath(path)), page.encode())
 
@@ -161,11 +156,13 @@ def _span_seconds(track: Track) -> tuple[int, int]:
 def _marks(track: Track, incidents: list[tuple[int, Event]]) -> list[Mark]:
     """Of unlisted incidents, one in each hundredth of the chart. Of listed ones, all, and labels where they fit."""
     first, last = _span_seconds(track)
+    percent_a_bin = 100 * track.bin_seconds / (last - first)
     marks: list[Mark] = []
     taken: set[int] = set()
     for number, incident in sorted(incidents, key=lambda pair: (not pair[0], SEVERITIES.index(severity_of(pair[1])))):
-        start, end = (100 * (_seconds(incident.get(key)) - first) / (last - first) for key in ("start", "end"))
-        if not (start < 100 and end >= 0):
+        start, end = ((_seconds(incident.get(key)) - first) // track.bin_seconds for key in ("start", "end"))
+        start, end = start * percent_a_bin, (end + 1) * percent_a_bin  # whole bins, as the traffic is drawn
+        if not (start < 100 and end > 0):
             continue
         left = min(max(start, 0), 99.4)
         if number or int(left) not in taken:

@@ -9,7 +9,7 @@ from tests.detection.events import event, health, incident, notice
 
 
 def test_an_incident_is_an_alert_with_the_whole_event():
-    opened = incident(vlan=0)
+    opened = incident(vlan=0, source_ports=[123])
     record = as_eve(opened)
     assert 0 <= record.pop("flow_id") < 2**51
     assert record == {
@@ -18,6 +18,7 @@ def test_an_incident_is_an_alert_with_the_whole_event():
         "vlan": [0],
         "src_ip": "198.51.100.7",
         "dest_ip": "10.0.0.2",
+        "src_port": 123,
         "dest_port": 502,
         "proto": "TCP",
         "alert": {

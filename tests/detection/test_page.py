@@ -11,7 +11,7 @@ from fedlightning.detection.page import Timeline, require_page_path, write_page
 from fedlightning.detection.timeline import MOST_BINS, MOST_CAPTURES
 from fedlightning.errors import UserError
 from fedlightning.traffic.capture.packets import SECOND_NS
-from tests.detection.events import START_NS, event, health, incident, notice
+from tests.detection.events import START_NS, at, event, health, incident, notice
 
 
 class Page(HTMLParser):
@@ -58,10 +58,10 @@ def test_the_bins_hold_every_frame_in_any_order_and_batching(seed, digits, batch
 def test_an_incident_is_told_once_and_shaded_where_it_was(tmp_path):
     events = [incident(packets=5), notice(), incident("close"), health("ok"), event("new", message="A novelty.")]
     page = Page(tmp_path / "a.html", traffic(np.arange(1000) / 10), events)
-    assert "1 incident 1,000 frames read from a.pcap. 1 notice. high 1. SYN flood on 10.0.0.2" in page.text
+    assert "1 incident, 1 notice 1,000 frames read from a.pcap. high 1. SYN flood on 10.0.0.2" in page.text
     for told in ("for 20 s", "20,000 packets", incident()["filter"], notice()["message"], "A novelty.", "10 frames/s"):
         assert told in page.text
-    assert [(band["x"], band["width"]) for band in page.of_class("band")] == [("40.0%", "20.0%")]
+    assert [(band["x"], band["width"]) for band in page.of_class("band")] == [("40.0%", "21.0%")]
     assert "22:13:30 22:14:00 22:14:30" in page.text and not page.of_class("warning")
 
 
@@ -78,13 +78,19 @@ def test_steps_of_the_clock_part_the_charts_and_the_incident_is_on_its_own(tmp_p
         ([0], [health("ok")], "No incident"),
         ([0], [health("damaged"), event("overflow", packets=7)], "No incident in what could be read"),
         ([], [], "No traffic was read"),
-        (None, [{"event": "rows", "class": "DoS", "rows": 1200}], "1,200 rows flagged"),
+        ([0], [notice()] * 1200, "No incident, 1,200 notices"),
     ],
 )
 def test_the_heading_gives_no_false_comfort(seconds, events, verdict, tmp_path):
-    page = Page(tmp_path / "a.html", Timeline() if seconds is None else traffic(seconds), events)
+    page = Page(tmp_path / "a.html", traffic(seconds), events)
     assert page.text.startswith(f"{verdict} ·")
     assert ("may have gone unseen" in page.text) == ("could be read" in verdict)
+
+
+def test_a_long_silence_is_listed_once(tmp_path):
+    events = [health("gap"), *[health("silent", time=at(30 * beat)) for beat in range(500)]]
+    page = Page(tmp_path / "a.html", traffic([0]), events)
+    assert "The input is gap." in page.text and "silent. 2023-11-14 22:13:20 UTC, and 499 more times" in page.text
 
 
 def test_names_stay_text_and_nothing_is_fetched(tmp_path):
