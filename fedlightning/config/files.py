@@ -14,7 +14,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 COMPONENTS = ("data", "partition", "model", "strategy")
 
 
-class _Loader(yaml.SafeLoader):
+class StrictLoader(yaml.SafeLoader):
     """Refuses a key that is written twice, of which PyYAML would keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -56,7 +56,7 @@ def copy_configs(out: str | Path) -> Path:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        stored = yaml.load(path.read_bytes(), _Loader)
+        stored = yaml.load(path.read_bytes(), StrictLoader)
     except OSError as error:
         raise UserError(f"Cannot read the config {path}: {error.strerror}.") from error
     except yaml.YAMLError as error:

@@ -19,7 +19,9 @@ from fedlightning.detection.severity import is_heartbeat
 from fedlightning.detection.verdicts import Verdicts
 from fedlightning.errors import require
 from fedlightning.installs import missing_modules_explained
-from fedlightning.traffic.capture.listing import ENDS, as_cell, csv_rows, end_columns
+from fedlightning.traffic.capture.csv_text import Part, csv_text, end_parts, quoted
+from fedlightning.traffic.capture.groups import Groups
+from fedlightning.traffic.capture.listing import ENDS, as_cell, csv_rows
 from fedlightning.traffic.capture.packets import Skip, timestamps_ns
 from fedlightning.traffic.windows.extract import Capture
 
@@ -81,7 +83,8 @@ def detect(
         for name, findings in found:
             yield from findings.alerts
             if write_rows:
-                write_rows(_score_rows(findings.windows, pipeline.threshold, name))
+                for text in _score_rows(findings.windows, pipeline.threshold, name):
+                    write_rows(text)
     pipeline.require_sight("an attack may have gone unseen. The rest has been judged.")
 
 
@@ -134,8 +137,12 @@ def _reported(found: Named, path: Path) -> Named:
     write_page(path, timeline, list(events))
 
 
-def _score_rows(verdicts: Verdicts, threshold: float, name: str) -> Iterator[tuple[object, ...]]:
+def _score_rows(verdicts: Verdicts, threshold: float, name: str) -> Iterator[bytes]:
     for start in range(0, len(verdicts), _ROWS_AT_ONCE):
-        part = verdicts.take(np.arange(start, min(start + _ROWS_AT_ONCE, len(verdicts))))
-        judged = part["score"].tolist(), (part["score"] >= threshold).astype(int).tolist()
-        yield from zip(*end_columns(part, "first_ns"), *judged, [as_cell(name)] * len(part), strict=True)
+        rows = verdicts.take(np.arange(start, min(start + _ROWS_AT_ONCE, len(verdicts))))
+        scores = Groups(rows["score"].view(np.uint64))
+        judged = (
+            Part(scores.which, list(map(repr, rows["score"][scores.first].tolist()))),
+            Part(rows["score"] >= threshold),
+        )
+        yield csv_text([*end_parts(rows, "first_ns"), *judged, Part(0, [quoted(as_cell(name))])], len(rows))

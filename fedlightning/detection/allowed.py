@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import yaml
 
-from fedlightning.config.files import _Loader
+from fedlightning.config.files import StrictLoader
 from fedlightning.detection.answers import REQUEST
 from fedlightning.detection.networks import Network
 from fedlightning.detection.verdicts import Verdicts
@@ -46,7 +46,7 @@ class Allowed:
         return found & self.destination.has(windows, receiver) if self.destination else found
 
 
-class _TextLoader(_Loader):
+class _TextLoader(StrictLoader):
     """Every value stays text. YAML would read 00:11:22:33:44:55 as a number to the base 60."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]

@@ -13,8 +13,8 @@ from fedlightning.detection.answers import opens_connection
 from fedlightning.detection.networks import Network
 from fedlightning.detection.services import INDUSTRIAL_PORTS
 from fedlightning.detection.verdicts import Cause, Verdicts
+from fedlightning.traffic.capture.groups import Groups
 from fedlightning.traffic.capture.packets import NO_PORT, SECOND_NS, TCP, UDP, protocol_name
-from fedlightning.traffic.windows.groups import Groups
 
 Key = TypeVar("Key")
 MAX_SOURCES = 1 << 20

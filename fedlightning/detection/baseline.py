@@ -15,7 +15,7 @@ from fedlightning.errors import UserError, require
 from fedlightning.runs.folder import write_whole
 from fedlightning.runs.formats import BASELINE_FORMAT, require_format
 from fedlightning.traffic.capture.compiled import mix
-from fedlightning.traffic.windows.groups import Groups, find, is_among
+from fedlightning.traffic.capture.groups import Groups, find, is_among
 
 BASELINE = "baseline.json"
 MAX_CONVERSATIONS = 50_000

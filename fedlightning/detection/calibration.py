@@ -28,7 +28,7 @@ HIGHEST_SAFE_THRESHOLD = 0.999
 _CONFIDENCE = 0.95
 _CANDIDATES = 64
 _BURSTS_SHOWN = 20
-# An incident that fills this share of its capture, has no more sources than this and could be process traffic is learnt as normal.
+# An incident is learnt as normal if it fills this share of its capture, has no more sources, and may be a process's.
 STEADY_SHARE, STEADY_SOURCES = 0.8, 1000
 _NEVER_NORMAL = ("scan", "reflection", "SYN ", "RST ", "FIN ", "ICMP ", "ARP ", "fragment ")
 

@@ -8,8 +8,8 @@ from fedlightning.detection.answers import FIN, RST, SOLICITED, SYN, opens_conne
 from fedlightning.detection.services import find_services
 from fedlightning.detection.verdicts import Verdicts
 from fedlightning.traffic.capture.compiled import mix
+from fedlightning.traffic.capture.groups import Groups
 from fedlightning.traffic.capture.packets import ICMP, ICMPV6, SECOND_NS, TCP
-from fedlightning.traffic.windows.groups import Groups
 
 # The first two are the highest rates a second in any slot, and the others the highest counts in any `SLOW_NS`.
 MEASURES = ("packets_per_second", "requests_per_second", "connections", "unanswered", "held_open")

@@ -8,8 +8,8 @@ from fedlightning.detection.evidence import QUIET_NS, SLOW_NS, SLOW_QUIET_NS, Ev
 from fedlightning.detection.services import IS_INDUSTRIAL, IS_WEB, port_of
 from fedlightning.detection.verdicts import NO_VERDICTS, Cause, Verdicts
 from fedlightning.traffic.capture.compiled import mix
+from fedlightning.traffic.capture.groups import Groups, RecentSums
 from fedlightning.traffic.capture.packets import TCP
-from fedlightning.traffic.windows.groups import Groups, RecentSums
 
 # How far beyond `MARGIN` times its normal peak each measure must go. Requests are a rate, the others within `SLOW_NS`.
 REQUEST_RATE, OTHER_REQUEST_RATE = 20, 200  # the first on industrial and web ports

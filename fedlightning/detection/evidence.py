@@ -4,8 +4,8 @@ import numpy as np
 
 from fedlightning.detection.verdicts import NO_VERDICTS, Verdicts
 from fedlightning.traffic.capture.compiled import mix
+from fedlightning.traffic.capture.groups import Groups, is_among
 from fedlightning.traffic.capture.packets import SECOND_NS
-from fedlightning.traffic.windows.groups import Groups, is_among
 
 QUIET_NS = 30 * SECOND_NS  # windows add up to an attack within this time, and an incident closes after it
 SLOW_NS, SLOW_QUIET_NS = 120 * SECOND_NS, 180 * SECOND_NS  # the same for an attack that only the baseline shows

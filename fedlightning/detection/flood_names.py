@@ -7,8 +7,8 @@ import numpy as np
 from fedlightning.detection.answers import ACK, FIN, REQUEST, RST, SYN
 from fedlightning.detection.services import INDUSTRIAL_PORTS, WEB_PORTS
 from fedlightning.detection.verdicts import Cause, Verdicts
+from fedlightning.traffic.capture.groups import Groups
 from fedlightning.traffic.capture.packets import ICMP, ICMPV6, TCP, TCP_FLAGS, UDP, protocol_name
-from fedlightning.traffic.windows.groups import Groups
 
 HELD_OPEN, FRAGMENTS = "held-open connections", "fragment flood"
 REFLECTORS = {

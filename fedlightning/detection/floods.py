@@ -11,8 +11,8 @@ from fedlightning.detection.attack import MINOR_SHARE, NAMED_IN_FILTER, Attack, 
 from fedlightning.detection.flood_names import FRAGMENTS, HELD_OPEN, flood_names
 from fedlightning.detection.networks import Network
 from fedlightning.detection.verdicts import Cause, Verdicts
+from fedlightning.traffic.capture.groups import Groups, is_among
 from fedlightning.traffic.capture.packets import TCP_FLAGS
-from fedlightning.traffic.windows.groups import Groups, is_among
 
 OPENING_WINDOWS, OPENING_PACKETS = 20, 500  # flagged for one host, these make a flood
 SURE_SCORE = 0.9  # a window's packets count only from this score, or one doubtful busy flow would open an incident

@@ -18,8 +18,8 @@ from fedlightning.detection.storms import Storm
 from fedlightning.detection.subnets import SUBNET_BITS
 from fedlightning.detection.verdicts import NO_VERDICTS, Cause, Verdicts
 from fedlightning.traffic.capture.compiled import mix
+from fedlightning.traffic.capture.groups import Groups, find, is_among
 from fedlightning.traffic.capture.packets import SECOND_NS, iso_time
-from fedlightning.traffic.windows.groups import Groups, find, is_among
 
 Alert = dict[str, Any]
 MAX_OPEN, _MAX_SUSPECTS = 1000, 10_000

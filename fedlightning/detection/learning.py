@@ -10,7 +10,7 @@ from fedlightning.detection.scans import ARP_PROBE
 from fedlightning.detection.storms import Storm
 from fedlightning.detection.verdicts import Verdicts
 from fedlightning.traffic.capture.compiled import mix
-from fedlightning.traffic.windows.groups import Groups, RecentSums
+from fedlightning.traffic.capture.groups import Groups, RecentSums
 
 
 class Peaks:

@@ -15,7 +15,7 @@ from fedlightning.detection.scans import Scans, as_probes
 from fedlightning.detection.storms import Storms
 from fedlightning.detection.subnets import SubnetFloods
 from fedlightning.detection.verdicts import NO_VERDICTS, Cause, Verdicts
-from fedlightning.traffic.windows.groups import Groups
+from fedlightning.traffic.capture.groups import Groups
 
 Finding = tuple[Alert, Incident | None]
 _CROWD = 1000

@@ -11,9 +11,9 @@ from fedlightning.detection.baseline import Baseline, functions_in
 from fedlightning.detection.conversations import Conversations, conversation_keys
 from fedlightning.detection.services import IS_INDUSTRIAL, port_of, service_name
 from fedlightning.detection.verdicts import Verdicts
+from fedlightning.traffic.capture.groups import Groups, is_among
 from fedlightning.traffic.capture.packets import SECOND_NS, TCP, iso_time
 from fedlightning.traffic.capture.transport import MODBUS_WRITES
-from fedlightning.traffic.windows.groups import Groups, is_among
 
 Notice = dict[str, Any]
 BUDGETS = {"high": 100, "medium": 20, "low": 5}  # notices an hour, by severity

@@ -12,9 +12,9 @@ from fedlightning.detection.networks import Network
 from fedlightning.detection.services import INDUSTRIAL_PORTS, serves, subnets
 from fedlightning.detection.verdicts import NO_VERDICTS, Cause, Verdicts
 from fedlightning.traffic.capture.compiled import mix
+from fedlightning.traffic.capture.groups import Groups, RecentSums, is_among
 from fedlightning.traffic.capture.links import ARP
 from fedlightning.traffic.capture.packets import ICMP, ICMPV6, NO_PORT, SECOND_NS, TCP, UDP
-from fedlightning.traffic.windows.groups import Groups, RecentSums, is_among
 
 # Within `QUIET_NS`, this many targets in one /16 are a scan, and so are this many anywhere on one port.
 NEAR_TARGETS, FAR_TARGETS = 80, 250

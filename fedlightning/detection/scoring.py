@@ -8,11 +8,11 @@ from fedlightning.detection.verdicts import NO_VERDICTS, VERDICT, Index, Verdict
 from fedlightning.errors import UserError, require
 from fedlightning.runs.formats import from_stored
 from fedlightning.traffic.capture.compiled import mix
+from fedlightning.traffic.capture.groups import Groups
 from fedlightning.traffic.capture.packets import SECOND_NS, is_group
 from fedlightning.traffic.windows.extract import WindowSettings
 from fedlightning.traffic.windows.features import window_features
 from fedlightning.traffic.windows.flows import Windows
-from fedlightning.traffic.windows.groups import Groups
 from fedlightning.traffic.windows.scaling import WindowScaler
 
 # Of this many windows of one kind to one host in one slot, a sample is scored first. If the model flags all of it, the

@@ -12,7 +12,7 @@ from fedlightning.detection.services import frame_name
 from fedlightning.detection.verdicts import NO_VERDICTS, Cause, Verdicts
 from fedlightning.traffic.capture import links
 from fedlightning.traffic.capture.compiled import mix
-from fedlightning.traffic.windows.groups import Groups, RecentSums
+from fedlightning.traffic.capture.groups import Groups, RecentSums
 
 STORM_RATE, STORM_FRAMES = 200, 1000  # frames a second of one EtherType in one VLAN, and frames within `QUIET_NS`
 # Without a baseline, a steady stream is normal up to this rate: sampled values are published at up to 5,760 a second.

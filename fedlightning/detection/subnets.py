@@ -7,8 +7,8 @@ from fedlightning.detection.evidence import QUIET_NS, Evidence, slots_in
 from fedlightning.detection.services import subnets
 from fedlightning.detection.verdicts import NO_VERDICTS, Cause, Verdicts
 from fedlightning.traffic.capture.compiled import mix
+from fedlightning.traffic.capture.groups import Groups, RecentSums
 from fedlightning.traffic.capture.packets import ICMP, ICMPV6, TCP
-from fedlightning.traffic.windows.groups import Groups, RecentSums
 
 SUBNET_BITS = 16
 # Within `QUIET_NS`, so many flows that come to nothing are a flood; fewer, if a baseline knows the usual ones.

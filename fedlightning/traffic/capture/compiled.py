@@ -20,7 +20,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Field = tuple[int, int]  # offset and size in bytes
 
 # Every module whose functions or constants end up in a kernel.
-KERNEL_MODULES = ("traffic/capture", *(f"traffic/windows/{name}.py" for name in ("flows", "groups", "context")))
+KERNEL_MODULES = ("traffic/capture", *(f"traffic/windows/{name}.py" for name in ("flows", "context")))
 
 # Kernels allocate nothing, so they go without reference counts, which would cost more than the decoding.
 _OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}

@@ -14,9 +14,10 @@ from fedlightning.display import printable
 from fedlightning.errors import UserError
 from fedlightning.runs.formats import INSPECTION_FORMAT
 from fedlightning.traffic.capture.compiled import mix
+from fedlightning.traffic.capture.csv_text import Part, csv_text, end_parts, quoted
 from fedlightning.traffic.capture.finding import find_captures, rotation_name
 from fedlightning.traffic.capture.links import LINK_NAMES
-from fedlightning.traffic.capture.listing import ENDS, as_cell, csv_rows, end_columns
+from fedlightning.traffic.capture.listing import ENDS, as_cell, csv_rows
 from fedlightning.traffic.capture.packets import (
     NO_PORT,
     PACKET,
@@ -221,6 +222,6 @@ def _address(packet: np.void, fields: tuple[str, ...]) -> str:
     return address_text(*(int(packet[name]) for name in fields))
 
 
-def _packet_rows(packets: np.ndarray, frames: np.ndarray, name: str) -> Iterator[tuple[object, ...]]:
-    ends, lengths = end_columns(packets, "time_ns"), packets["ip_length"].tolist()
-    return zip(frames.tolist(), *ends, lengths, [as_cell(name)] * len(packets), strict=True)
+def _packet_rows(packets: np.ndarray, frames: np.ndarray, name: str) -> bytes:
+    parts = [Part(frames), *end_parts(packets, "time_ns"), Part(packets["ip_length"]), Part(0, [quoted(as_cell(name))])]
+    return csv_text(parts, len(packets))

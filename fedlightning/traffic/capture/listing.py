@@ -5,13 +5,11 @@ import os
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from fedlightning.display import printable
 from fedlightning.errors import UserError
-from fedlightning.traffic.capture.packets import NO_PORT, SECOND_NS, address_text, timestamps_ns
 
 ENDS = ("time", "src", "dst", "protocol", "src_port", "dst_port")
 # How the files start that `--packets`, `--scores`, `predict` and `importance` write.
@@ -27,11 +25,14 @@ _STDIN = 0
 
 @contextmanager
 def csv_rows(path: Path, columns: Sequence[str], inputs: Sequence[Path], flag: str) -> Iterator[Callable[[Any], None]]:
-    """A function that writes rows to the file that `flag` names."""
+    """A function that writes rows, or their text in UTF-8, to the file that `flag` names."""
     _require_replaceable(path, inputs, flag)
 
-    def write(rows: Iterable[Iterable[object]]) -> None:
-        csv.writer(file, lineterminator="\n").writerows(rows)
+    def write(rows: Iterable[Iterable[object]] | bytes) -> None:
+        if isinstance(rows, bytes):
+            file.buffer.write(rows)
+        else:
+            csv.writer(file, lineterminator="\n").writerows(rows)
         file.flush()
 
     try:
@@ -56,19 +57,6 @@ def _require_replaceable(path: Path, inputs: Sequence[Path], flag: str) -> None:
         with path.open("rb") as file:
             if not file.read(max(map(len, _HEADERS))).startswith(_HEADERS):
                 raise UserError(f"{printable(path)} holds other data, and is not overwritten. Change {flag}.")
-
-
-def end_columns(records: Any, time_field: str) -> list[Iterable[object]]:
-    """The `ENDS` of records with a packet's fields."""
-    address, versions = cache(address_text), records["ip_version"].tolist()
-    return [
-        (f"{time_ns // SECOND_NS}.{time_ns % SECOND_NS:09}" for time_ns in timestamps_ns(records, time_field).tolist()),
-        map(address, versions, records["src_high"].tolist(), records["src_low"].tolist()),
-        map(address, versions, records["dst_high"].tolist(), records["dst_low"].tolist()),
-        records["protocol"].tolist(),
-        ("" if port == NO_PORT else port for port in records["src_port"].tolist()),
-        ("" if port == NO_PORT else port for port in records["dst_port"].tolist()),
-    ]
 
 
 def as_cell(name: str) -> str:

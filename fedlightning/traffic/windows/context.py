@@ -4,8 +4,8 @@ import numpy as np
 
 from fedlightning.dataset import Feature
 from fedlightning.traffic.capture.compiled import kernel, mix
+from fedlightning.traffic.capture.groups import Groups
 from fedlightning.traffic.capture.packets import ICMP, ICMPV6, MILLISECOND_NS, TCP, TCP_FLAGS, UDP, is_group
-from fedlightning.traffic.windows.groups import Groups
 
 BOTH_WAYS, _SYN = 0b11, TCP_FLAGS["syn"]
 BUSY_FLOWS, BUSY_PACKETS = 30, 140  # below both, nothing counts as a flood by its volume

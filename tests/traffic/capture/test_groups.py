@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedlightning.traffic.windows.groups import Groups, RecentSums, find
+from fedlightning.traffic.capture.groups import Groups, RecentSums, find
 
 KEYS = st.lists(st.sampled_from([0, 1, 2, 3, 2**63, 2**64 - 1]), max_size=40)
 
