@@ -1,10 +1,10 @@
-# An autoencoder that learns benign windows alone (docs/questions.md). The recipe was chosen on validation data.
+# An autoencoder that learns benign windows alone (docs/benign-only.md). The recipe was chosen on validation data.
 # --data.path names a sites file; benign captures are enough.
 name: autoencoder_sites
 data:
   class_path: SitesFile
   init_args:
-    window: {packets: 1, context: true}  # more packets drown the context's share of the error
+    window: {packets: 1, context: true}
     caps: {attack: 500, benign: 1000, flow: 50}
 split: {global_test: 0.05, validation: 0.1, test: 0.1, benign_only: true}
 strategy: FedAvg

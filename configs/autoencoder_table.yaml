@@ -1,4 +1,4 @@
-# An autoencoder that learns benign rows alone (docs/questions.md). The recipe was chosen on validation data.
+# An autoencoder that learns benign rows alone (docs/benign-only.md). The recipe was chosen on validation data.
 # --data.path names the table, and --data.label its class column (docs/tables.md); benign rows are enough.
 name: autoencoder_table
 data: Table

@@ -1,4 +1,4 @@
-# FedDynST that names the attack type of each window (docs/questions.md). The recipe was chosen on validation data.
+# FedDynST that names the attack type of each window (docs/captures.md). The recipe was chosen on validation data.
 # --data.path names a sites file, which gives each client's captures and labels (docs/captures.md).
 name: feddynst_sites_types
 data:

@@ -71,6 +71,11 @@ def test_the_threshold_keeps_its_rate_and_finds_what_was_never_learnt(run):
     assert fedlightning.test(run.path)["test"] == run["test"]
 
 
+def test_too_few_benign_validation_samples_for_the_rate_are_named_once(lines, tmp_path, caplog):
+    fit_rows(tmp_path / "few", lines, **{"model.false_positive_rate": 0.001})
+    assert caplog.text.count("benign validation samples are too few for model.false_positive_rate 0.001") == 1
+
+
 def test_a_run_resumes_to_the_same_model(lines, tmp_path):
     constant = {"local.schedule": "constant"}
     whole, half = (

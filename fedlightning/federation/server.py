@@ -1,5 +1,6 @@
 """The server. It owns the global model and the strategy, and knows its clients by their messages alone."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -15,6 +16,8 @@ from fedlightning.models.metrics import Scores
 from fedlightning.strategies import ModelState, Strategy, Update, Validation
 from fedlightning.strategies.state import restore_state, stored_state
 from fedlightning.training.settings import Finetune, LocalSettings
+
+log = logging.getLogger(__name__)
 
 BestBy = Literal["client_balanced_accuracy", "client_f1", "accuracy", "f1", "benign_error"]
 
@@ -152,7 +155,13 @@ class Server:
             return model
         last = before.current.buffers[THRESHOLD]
         request = Evaluate(Split.VALIDATION, model._replace(buffers=model.buffers | {THRESHOLD: last}))
-        shift = threshold_shift(self.backend.tally(request, before.round + 1), self.false_positive_rate)
+        tally = self.backend.tally(request, before.round + 1)
+        shift, benign = threshold_shift(tally, self.false_positive_rate), int(tally.confusion[0].sum())
+        if not before.best_round and (benign + 1) * self.false_positive_rate < 1:
+            log.warning(
+                f"{benign:,} benign validation samples are too few for model.false_positive_rate "
+                f"{self.false_positive_rate:g}. Expect about {1 / (benign + 1):.2g}, or raise split.validation."
+            )
         return model._replace(buffers=model.buffers | {THRESHOLD: last + shift})
 
     def _standing(self, state: ServerState, validation: Evaluation) -> list[float]:
