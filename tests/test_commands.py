@@ -210,11 +210,13 @@ def test_a_run_without_any_finite_update_fails(small, tmp_path):
 
 
 @pytest.mark.slow
-def test_without_a_compiler_the_run_is_eager_and_says_so(run, small, tmp_path):
+def test_without_a_compiler_the_run_is_only_traced_and_says_so(small, tmp_path, monkeypatch):
     environment = os.environ | {"CXX": "no-such-compiler", "FEDLIGHTNING_CACHE": str(tmp_path / "cache")}
     with start(small | {"compile": True, "devices": 2, "out": tmp_path / "run"}, env=environment) as process:
         assert process.communicate()[1].count("cannot be compiled") == 1
-    assert_same_result(run, tmp_path / "run")
+    monkeypatch.setattr("fedlightning.federation.plan._STEPS_WORTH_TRACING", 1)
+    monkeypatch.setattr("fedlightning.config.settings.fastest_products", lambda threads: "torch")
+    assert_same_result(fedlightning.fit(FLAD, small, out=tmp_path / "traced").path, tmp_path / "run")
 
 
 def test_test_repeats_the_runs_scores_or_scores_all_of_other_data(run, tmp_path, capsys):

@@ -51,5 +51,5 @@ def score_reference(settings: Config, clients: Clients, started: float) -> dict[
     ended = perf_counter()
     seconds = {"prepare": prepared - started, "compile": 0.0, "train": trained - prepared, "evaluate": ended - trained}
     seconds |= {"logging": 0.0, "total": ended - started}
-    no_rounds = {"rounds": 0, "best_round": None, "steps": 0, "compiled": False, "stack": 1, "seconds": seconds}
-    return {"format": RUN_FORMAT, **summary, **no_rounds, **scores, "history": []}
+    no_rounds = {"rounds": 0, "best_round": None, "steps": 0, "compiled": False, "stack": 1, "products": None}
+    return {"format": RUN_FORMAT, **summary, **no_rounds, "seconds": seconds, **scores, "history": []}
