@@ -12,6 +12,7 @@ import yaml
 from fedlightning.config.files import StrictLoader
 from fedlightning.detection.answers import REQUEST
 from fedlightning.detection.networks import Network
+from fedlightning.detection.services import serves
 from fedlightning.detection.verdicts import Verdicts
 from fedlightning.errors import UserError, require
 from fedlightning.traffic.capture.packets import EPOCH, SECOND_NS
@@ -34,9 +35,11 @@ class Allowed:
     expires: date | None
 
     def covers(self, windows: Verdicts) -> np.ndarray:
-        """Which windows the source began, or took part in, or are answers to it."""
-        found = self._goes(windows, "src", "dst")
-        found |= self._goes(windows, "dst", "src") & (windows["role"] != REQUEST)
+        """Which windows the source began, or are answers to it."""
+        found, back = self._goes(windows, "src", "dst"), self._goes(windows, "dst", "src")
+        if back.any():
+            served = serves(windows["src_port"], windows["dst_port"]) & (windows["replies"] > 0)
+            found |= back & ((windows["role"] != REQUEST) | served)
         if self.expires and found.any():
             found &= windows.stamps_ns("first_ns") // _DAY_NS <= (self.expires - EPOCH.date()).days
         return found

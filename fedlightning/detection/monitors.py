@@ -11,7 +11,7 @@ from fedlightning.detection.deviations import Deviations
 from fedlightning.detection.evidence import Evidence
 from fedlightning.detection.incidents import Alert, Incident, Incidents
 from fedlightning.detection.notices import Notices
-from fedlightning.detection.scans import Scans, as_probes
+from fedlightning.detection.scans import Scans, arp_requests, as_probes
 from fedlightning.detection.storms import Storms
 from fedlightning.detection.subnets import SubnetFloods
 from fedlightning.detection.verdicts import NO_VERDICTS, Cause, Verdicts
@@ -75,7 +75,7 @@ class Monitors:
 
         probes = Verdicts.joined([packets, as_probes(frames.compress(~involved[~is_ip]), packets)])
         order = np.argsort(probes["slot"], kind="stable") if len(probes) > len(packets) else None
-        scans, *masks = self._scans.sift(probes if order is None else probes.take(order))
+        scans, *masks = self._scans.sift(probes if order is None else probes.take(order), has_baseline)
         taken, flooding = (mask if order is None else mask[np.argsort(order)][: len(packets)] for mask in masks)
         if flooding.any():
             packets = packets.replace(score=np.where(flooding, 1, packets["score"]))
@@ -92,11 +92,14 @@ class Monitors:
         return Verdicts.joined([storms, scans, spread, beyond, by_model]), involved
 
     def _without_allowed(self, windows: Verdicts) -> Verdicts:
-        allowed = np.zeros(len(windows), bool)
-        for entry in self._detector.allowed if len(windows) else ():
+        if not self._detector.allowed or not len(windows):
+            return windows
+        allowed, (asks, is_ask) = np.zeros(len(windows), bool), arp_requests(windows)
+        for entry in self._detector.allowed:
             allowed |= entry.covers(windows)
-        if allowed.any():
-            self.allowed_packets += int(windows["packets"].sum(where=allowed))
+            if len(asks):
+                allowed[is_ask] |= entry.covers(asks)
+        self.allowed_packets += int(windows["packets"].sum(where=allowed))
         return windows.compress(~allowed)
 
     def state(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from fedlightning.traffic.capture.packets import ICMP, ICMPV6, NO_PORT, SECOND_N
 
 # Within `QUIET_NS`, this many targets in one /16 are a scan, and so are this many anywhere on one port.
 NEAR_TARGETS, FAR_TARGETS = 80, 250
+NEAR_STRANGE_TARGETS = 25  # fewer suffice where a baseline knows the usual ones
 ARP_PROBE = 255  # in place of an IP protocol, of which this one is reserved
 _SUSPECT_TARGETS, _KEEPING_PROBES = 10, 20
 _MOST_TRIES = 4  # for each target; more is a flood
@@ -43,7 +44,7 @@ class Scans:
         self.evidence, self._slot_ns = Evidence(slot_ns), slot_ns
         self._targets, self._near, self._far = (RecentSums(slots_in(QUIET_NS, slot_ns)) for _ in range(3))
 
-    def sift(self, windows: Verdicts) -> Sifted:
+    def sift(self, windows: Verdicts, has_baseline: bool) -> Sifted:
         """Take whole slots, in their order, with ARP requests as `as_probes` gives them."""
         probing, flooding = np.zeros(len(windows), bool), np.zeros(len(windows), bool)
         places = np.flatnonzero(_is_probe(windows))
@@ -70,7 +71,8 @@ class Scans:
         possible = ~too_many & (Groups(mix(subnet, slot)).total(busy) < _MOST_SCANNERS - 0.5)
         near, far = near_probes <= _MOST_TRIES * near_targets, far_probes <= _MOST_TRIES * far_targets
         suspect = possible & ((near & (near_targets >= _SUSPECT_TARGETS)) | (far & (far_targets >= _SUSPECT_TARGETS)))
-        proven = possible & ((near & (near_targets >= NEAR_TARGETS)) | (far & (far_targets >= FAR_TARGETS)))
+        enough = NEAR_STRANGE_TARGETS if has_baseline else NEAR_TARGETS
+        proven = possible & ((near & (near_targets >= enough)) | (far & (far_targets >= FAR_TARGETS)))
         # What has just begun at speed, and runs on into the next slot, may yet turn out to be a flood.
         runs_on = (slot + 1) * self._slot_ns - bursts.highest(probes["first_ns"])[bursts.which] < SECOND_NS // 10
         proven &= ~(unlike_a_scanner & (rate >= _HASTY_RATE) & runs_on & (near_probes == bursts.sizes))
@@ -84,18 +86,23 @@ class Scans:
         return Sifted(scans, probing, flooding)
 
 
-def as_probes(frames: Verdicts, packets: Verdicts) -> Verdicts:
-    """The ARP requests among the frames, as windows from the asker's IP address to the one that it asks for.
-
-    A router asks for every address that it has a packet for, and is no scanner for that.
-    """
-    asks = frames.compress((frames["dst_port"] == ARP) & (frames["src_high"] > 0) & (frames["dst_high"] > 0))
-    if not len(asks):
-        return NO_VERDICTS
-    ends = {f"{end}_low": asks[f"{end}_high"] for end in ("src", "dst")}
+def arp_requests(windows: Verdicts) -> tuple[Verdicts, np.ndarray]:
+    """Them, as windows from the asker's IP address to the one that it asks for, and which of the given they are."""
+    chosen = windows["ip_version"] == 0
+    if chosen.any():
+        chosen &= (windows["dst_port"] == ARP) & (windows["src_high"] > 0) & (windows["dst_high"] > 0)
+    asks = windows.compress(chosen)
+    ends: dict[str, np.ndarray | int] = {f"{end}_low": asks[f"{end}_high"] for end in ("src", "dst")}
     ends |= {end: mix(np.zeros(len(asks), np.uint64), asks[f"{end}_high"]) for end in ("src", "dst")}
-    ports = {"src_port": NO_PORT, "dst_port": NO_PORT}
-    probes = asks.replace(ip_version=4, protocol=ARP_PROBE, src_high=0, dst_high=0, to_group=False, **ends, **ports)
+    ends |= {"src_high": 0, "dst_high": 0, "src_port": NO_PORT, "dst_port": NO_PORT}
+    return asks.replace(ip_version=4, protocol=ARP_PROBE, to_group=False, **ends), chosen
+
+
+def as_probes(frames: Verdicts, packets: Verdicts) -> Verdicts:
+    """The frames' `arp_requests`, but for a router's: it asks for every address that it has a packet for."""
+    probes, _ = arp_requests(frames)
+    if not len(probes):
+        return NO_VERDICTS
     wanted, asked = mix(packets["dst"], packets["slot"]), mix(probes["dst"], probes["slot"])
     return probes.compress(~is_among(asked, wanted[is_among(wanted, asked)]))
 

@@ -24,7 +24,7 @@ _STREAM_RATES = {
     links.ETHERCAT: 40_000,
     links.POWERLINK: 40_000,
 }
-_OTHER_STREAM_RATE, _STEADY_FRAMES = 1000, 10
+_OTHER_STREAM_RATE, _ALL_GOOSE_RATE, _STEADY_FRAMES = 1000, 1000, 10
 _FIRST_ACYCLIC_ID = 0xFC00  # PROFINET's alarms and discovery
 
 
@@ -60,7 +60,9 @@ class Storms:
         )
         acyclic = (ether_type == links.PROFINET) & (frames["src_port"] >= _FIRST_ACYCLIC_ID)
         rate = rates(frames, Groups(np.arange(len(frames))), frames["packets"], self._slot_ns)
-        return (frames["packets"] >= _STEADY_FRAMES) & (rate <= limit) & ~acyclic
+        together = rates(frames, Groups(mix(ether_type, frames["slot"])), frames["packets"], self._slot_ns)
+        too_many = (ether_type == links.GOOSE) & (together > _ALL_GOOSE_RATE)
+        return (frames["packets"] >= _STEADY_FRAMES) & (rate <= limit) & ~acyclic & ~too_many
 
 
 @dataclass

@@ -8,7 +8,7 @@ import pytest
 import fedlightning
 from fedlightning.detection import baseline, calibration, learning
 from fedlightning.errors import UserError
-from tests.detection.test_kinds import GOOSE, PLANT, SAMPLED_VALUES, SCANNER, probes
+from tests.detection.test_kinds import ATTACKS, GOOSE, PLANT, SAMPLED_VALUES, SCANNER, probes
 from tests.detection.traffic import (
     PLC,
     assert_filter_parts,
@@ -87,6 +87,11 @@ def test_a_flood_beyond_the_baseline_is_one_incident_within_two_minutes(which, c
     assert seconds_of(opened) < 150 and 0.95 * len(attack) <= closed["packets"] <= 1.01 * len(attack)
     assert not {"10.0.1.2", "10.0.1.3"} & set(closed["top_sources"])
     assert_filter_parts(closed, attack, process, tmp_path)
+
+
+def test_a_probe_a_second_is_a_scan(calibrated, tmp_path):
+    path = write(tmp_path / "a.pcap", polling(200), probes(120, 1, lambda n: (PLC, 1 + n)))
+    assert [alert["attack"] for alert in events(calibrated, path, "close")] == ["port scan"]
 
 
 def test_normal_traffic_and_a_server_that_is_down_give_nothing(calibrated, tmp_path):
@@ -200,7 +205,8 @@ def test_a_mistake_in_the_baseline_is_named(calibrated, tmp_path, old, new, word
 def test_the_allow_list_quiets_a_scanner(fresh, tmp_path, entry, incidents):
     stormy = "- source: 00:00:00:00:00:01\n  reason: a test set"
     (fresh / "allow.yaml").write_text(f"\ufeff- {{{entry}, reason: our scanner}}\r\n{stormy}\n")
-    path = write(tmp_path / "a.pcap", polling(60), probes(900, 100, lambda n: (PLC, 1 + n)), frames(GOOSE, 900, 5, 3))
+    scan = *ATTACKS["ARP sweep"][3](), *probes(900, 100, lambda n: (PLC, 1 + n))
+    path = write(tmp_path / "a.pcap", polling(60), scan, frames(GOOSE, 900, 5, 3))
     assert len(events(fresh, path, "open")) == incidents
 
 

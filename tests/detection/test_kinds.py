@@ -133,6 +133,12 @@ ATTACKS = {
         "01:0c:cd:01:00:01",
         lambda: frames(SAMPLED_VALUES, 10_000, 25, 2),
     ),
+    "replayed GOOSE": (
+        "storm",
+        "GOOSE storm",
+        "01:0c:cd:01:00:01",
+        lambda: frames(GOOSE, 3000, 25, 3, lambda n: 9 + n % 30),
+    ),
     "discovery": (
         "storm",
         "PROFINET storm",
