@@ -81,7 +81,7 @@ benchmark-gpu-%: $(INSTALLED) .venv-peers/installed
 .venv-lowest/installed: pyproject.toml tests/floors.py
 	$(PYTHON) -m venv .venv-lowest
 	.venv-lowest/bin/python tests/floors.py > .venv-lowest/floors.txt
-	.venv-lowest/bin/python -m pip install --constraint .venv-lowest/floors.txt --editable . dpkt hypothesis markdown-it-py pytest-xdist
+	.venv-lowest/bin/python -m pip install --constraint .venv-lowest/floors.txt --editable . dpkt hypothesis markdown-it-py pytest-xdist zstandard
 	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt

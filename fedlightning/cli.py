@@ -171,8 +171,10 @@ def _parser() -> argparse.ArgumentParser:
     report = add(report_command.run_report, "report", "write the page, tables and plots of a run or a study")
     inspect = add(_inspect, "inspect", "show what packet captures hold")
     export = add(_export, "export", "write a run's model as a detector")
-    calibrate = add(detection.run_calibrate, "calibrate", "set a detector's threshold from a site's benign captures")
-    detect = add(detection.run_detect, "detect", "print alerts, as JSON lines, for captures, a pipe or tables")
+    calibrate = add(detection.run_calibrate, "calibrate", "learn a site's baseline and threshold from benign captures")
+    detect = add(
+        detection.run_detect, "detect", "print alerts, as JSON lines, for captures, a growing folder, a pipe or tables"
+    )
     kits = add(deployment.run_kits, "kits", "issue the identities of a coordinator and its sites")
     serve = add(deployment.run_serve, "serve", "coordinate a federation of real sites", add_help=False)
     join = add(deployment.run_join, "join", "train with other sites, on data that stay here")

@@ -3,6 +3,7 @@
 import bz2
 import io
 import lzma
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -11,14 +12,17 @@ from itertools import chain
 from typing import IO, Any
 
 import lz4.frame
-import zstandard
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".lz4")
 CHUNK_BYTES = 1 << 21
 MAGIC_BYTES = 6
 PIECE_BYTES = 1 << 16  # the most that goes into or comes out of one call; a call that fails loses its output
-ZSTD_INPUT_BYTES = 512  # zstandard cannot limit its output; this much input unpacks to 16 MiB at most
-_ERRORS = (OSError, RuntimeError, zlib.error, lzma.LZMAError, zstandard.ZstdError)  # the first two: bzip2's and lz4's
+_ERRORS = (OSError, RuntimeError, zlib.error, lzma.LZMAError, zstd.ZstdError)  # the first two: bzip2's and lz4's
 
 
 @dataclass(frozen=True)
@@ -139,28 +143,11 @@ class _Gzip:
         return piece
 
 
-class _Zstd:
-    """zstandard's decompressor with the interface of bzip2's."""
-
-    needs_input, eof, unused_data = True, False, b""
-
-    def __init__(self) -> None:
-        self._frame, self._input = zstandard.ZstdDecompressor().decompressobj(), memoryview(b"")
-
-    def decompress(self, data: bytes, max_length: int) -> bytes:
-        waiting = memoryview(data) if data else self._input
-        piece, self._input = self._frame.decompress(waiting[:ZSTD_INPUT_BYTES]), waiting[ZSTD_INPUT_BYTES:]
-        self.needs_input, self.eof = not self._input, self._frame.eof
-        if self.eof:
-            self.unused_data = self._frame.unused_data + self._input
-        return piece
-
-
 _DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
     b"\x1f\x8b\x08": _Gzip,
     b"BZh": bz2.BZ2Decompressor,
     b"\xfd7zXZ\x00": lzma.LZMADecompressor,
     b"\x04\x22\x4d\x18": lz4.frame.LZ4FrameDecompressor,
-    b"\x28\xb5\x2f\xfd": _Zstd,
-    b"\x50\x2a\x4d\x18": _Zstd,  # a skippable frame, with which pzstd starts
+    b"\x28\xb5\x2f\xfd": zstd.ZstdDecompressor,
+    b"\x50\x2a\x4d\x18": zstd.ZstdDecompressor,  # a skippable frame, with which pzstd starts
 }

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from setuptools import setup
 
-NEEDED = ["filelock", "jinja2", "lz4", "numba", "numpy", "onnxruntime", "pyyaml", "xxhash", "zstandard"]
+NEEDED = ["backports.zstd", "filelock", "jinja2", "lz4", "numba", "numpy", "onnxruntime", "pyyaml", "xxhash"]
 FOR_TABLES = ["pandas", "pyarrow", "python-calamine"]
 
 HERE = Path(__file__).resolve().parent

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 Named = Iterator[tuple[str, Findings]]  # with the capture's name
 _COLUMNS = (*ENDS, "score", "attack", "capture")
-_ROWS_AT_ONCE, _EVENTS_IN_REPORT = 1 << 16, 10_000
+_ROWS_AT_ONCE, _NEWS_IN_REPORT, _HEALTH_IN_REPORT = 1 << 16, 50_000, 10_000
 
 
 def detect(
@@ -118,23 +118,33 @@ def _followed(pipeline: Pipeline, inputs: Sequence[str | Path], state: Path, det
 
 def _reported(found: Named, path: Path) -> Named:
     """Write the page at the end and, while the input goes on, at each heartbeat's interval."""
-    from fedlightning.detection.page import require_page_path, write_page
+    from fedlightning.detection.page import UserError, require_page_path, write_page
     from fedlightning.detection.timeline import Timeline
 
     require_page_path(path)
-    timeline, events, written = Timeline(), deque[Alert](maxlen=_EVENTS_IN_REPORT), monotonic()
+    timeline, written = Timeline(), monotonic()
+    news, health = deque[Alert](maxlen=_NEWS_IN_REPORT), deque[Alert](maxlen=_HEALTH_IN_REPORT)
     for name, findings in found:
         times_ns = lengths = np.empty(0, np.int64)
         if (packets := findings.packets) is not None:
             counted = (packets["skip"] == Skip.NONE) | (packets["skip"] == Skip.NOT_IP)
             times_ns, lengths = timestamps_ns(packets)[counted], packets["ip_length"][counted]
         timeline.add(name, times_ns, lengths)
-        events.extend(alert for alert in findings.alerts if not is_heartbeat(alert))
+        for alert in findings.alerts:
+            if alert["event"] in ("open", "close", "notice"):
+                news.append(alert)
+                if len(news) == _NEWS_IN_REPORT - 1:
+                    log.warning(f"The report is full, and keeps the newest {_NEWS_IN_REPORT:,} alerts from now on.")
+            elif not is_heartbeat(alert):
+                health.append(alert)
         yield name, findings
         if monotonic() - written >= HEARTBEAT_SECONDS:
-            write_page(path, timeline, list(events))
+            try:
+                write_page(path, timeline, [*news, *health])
+            except UserError as error:  # a full disk must not end the detection
+                log.warning("%s", error)
             written = monotonic()
-    write_page(path, timeline, list(events))
+    write_page(path, timeline, [*news, *health])
 
 
 def _score_rows(verdicts: Verdicts, threshold: float, name: str) -> Iterator[bytes]:

@@ -66,7 +66,7 @@ class Health:
             yield self._event("unreadable", "No packet so far could be read. `inspect` shows why.")
         if monotonic() - self._beat >= HEARTBEAT_SECONDS:
             self._beat, status = monotonic(), "silent" if self._silent else "unreadable" if self._blind else "ok"
-            message = f"The sensor is running, and its input is {status}: {tally.packets:,} packets so far."
+            message = f"The sensor is running, and its input is {status}."
             yield health_event(status, message) | {"packets": tally.packets, "unreadable": tally.unreadable}
 
     def _judge(self, packets: np.ndarray) -> Iterator[Alert]:

@@ -60,7 +60,7 @@ class Storms:
         )
         acyclic = (ether_type == links.PROFINET) & (frames["src_port"] >= _FIRST_ACYCLIC_ID)
         rate = rates(frames, Groups(np.arange(len(frames))), frames["packets"], self._slot_ns)
-        together = rates(frames, Groups(mix(ether_type, frames["slot"])), frames["packets"], self._slot_ns)
+        together = Groups(mix(ether_type, frames["slot"])).total(rate)
         too_many = (ether_type == links.GOOSE) & (together > _ALL_GOOSE_RATE)
         return (frames["packets"] >= _STEADY_FRAMES) & (rate <= limit) & ~acyclic & ~too_many
 

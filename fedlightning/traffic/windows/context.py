@@ -60,7 +60,7 @@ class SlotContext:
 
     def __getitem__(self, index: np.ndarray | slice) -> np.ndarray:
         chosen = np.arange(len(self._rows))[index]
-        rows, found = self._rows.take(chosen), {}
+        rows, found = self._rows.take(chosen), dict[str, np.ndarray]()
         for groups, figures in zip(self._groups, (self._of_destination, self._of_kin, self._of_pair), strict=True):
             found |= {name: values[groups.which[chosen]] for name, values in figures.items()}
         packets, many = rows["packets"], np.maximum(found["destination_flows"], found["pair_flows"]) >= BUSY_FLOWS
