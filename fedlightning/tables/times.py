@@ -18,8 +18,10 @@ from fedlightning.tables.names import listed
 _ROWS_LOOKED_AT, _TEXTS_TRIED = 2000, 20
 _MOST_UNREADABLE = 0.1
 _FRACTION = r"(?<=:\d\d)[.,]\d+"
-_SHORT_YEARS = ("%d", "%m", "%y"), ("%m", "%d", "%y")  # for which pandas guesses no layout
-_CLOCKS = "", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"
+_ZONE_NAME = r"(:\d\d(?: [AP]M)?) (?![AP]M$)(\D+)$"  # after the clock, as in Wireshark's frame.time
+_BEFORE_CLOCK = r"\s+|(?<=\d)[:-](?=\d\d:\d\d:\d\d)"  # a colon in web servers' logs, and a dash in Snort's
+_SHORT_YEARS = ("%d", "%m", "%y"), ("%m", "%d", "%y"), ("%d", "%b", "%y")  # for which pandas guesses no layout
+_CLOCKS = "", " %H", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"
 _EPOCH = pd.Timestamp(0, tz="UTC")
 
 
@@ -42,8 +44,8 @@ def read_times(cells: Names, column: str) -> np.ndarray:
         times = _dates(texts, rows, column)
     require(
         suffices(times),
-        f"The time column {column!r} holds {listed(list(map(repr, texts[~np.isfinite(times)][:3])))}, which is neither "
-        "a number nor a date with its year, month and day. Write times as in 2024-05-01 14:30:00, or name another "
+        f"The time column {column!r} holds {listed(texts[~np.isfinite(times)][:3])}, which is neither a number nor a "
+        "date with year, month and day in a known layout. Write times as in 2024-05-01 14:30:00, or name another "
         "column in data.time_column.",
     )
     return np.where(np.isfinite(times), times, np.nan)[cells.codes]
@@ -61,6 +63,9 @@ def _dates(texts: pd.Series, rows: np.ndarray, column: str) -> np.ndarray:
     """By the one layout that reads the most rows. Whether the day or the month stands first must not matter."""
     fractions = texts.str.extract(f"({_FRACTION})")[0].str.replace(",", ".").astype(float).fillna(0).to_numpy()
     texts = texts.str.replace(_FRACTION, "", regex=True)  # many programs leave out a fraction of zero
+    texts = texts.str.replace(_BEFORE_CLOCK, " ", regex=True)
+    if texts.str.extract(_ZONE_NAME)[1].nunique() == 1:  # one zone changes no order, and few names tell their offset
+        texts = texts.str.replace(_ZONE_NAME, r"\1", regex=True)
     readings = [_seconds(texts, layout) + fractions for layout in _layouts(texts)]
     counts = [rows[np.isfinite(times)].sum() for times in readings]
     best, *rivals = (times for times, count in zip(readings, counts, strict=True) if count == max(counts))
@@ -79,7 +84,7 @@ def _layouts(texts: pd.Series) -> list[str]:
     with warnings.catch_warnings(action="ignore"):  # that a date has its day first although that was not asked for
         guesses = {guess_datetime_format(text, dayfirst=first) or "" for text in tried for first in (False, True)}
     whole = (layout for layout in guesses if all(re.search(f"%[{part}]", layout) for part in ("Yy", "mbB", "d")))
-    marks = {found[1] for text in tried if (found := re.match(r"\d\d?([-/.])\d\d?\1\d\d(?!\d)", text))}
+    marks = {found[1] for text in tried if (found := re.match(r"\d\d?([-/.])\w{1,3}\1\d\d(?!\d)", text))}
     short_years = (mark.join(order) + clock for mark in marks for order in _SHORT_YEARS for clock in _CLOCKS)
     return ["ISO8601", *sorted({*short_years, *(layout for layout in whole if not re.match("%Y.?%d", layout))})]
 

@@ -23,6 +23,11 @@ LAYOUTS = [
     "%m/%d/%y %H:%M:%S",
     "%d-%b-%y %H:%M:%S",
     "%b %d, %Y %H:%M:%S",
+    "%b %e, %Y %H:%M:%S.000000000 CEST",
+    "%b %e, %Y %H:%M:%S.000000000 W. Europe Standard Time",
+    "%m/%d/%Y %I:%M:%S %p EST",
+    "%d/%b/%Y:%H:%M:%S +0000",
+    "%m/%d/%y-%H:%M:%S.000000",
 ]
 
 
@@ -44,6 +49,16 @@ def test_zones_fractions_and_numbers():
     assert times("1970-01-01T02:00:01.5+02:00", "1970-01-01 00:00:02") == [1.5, 2]
     assert times("13/01/1970 00:00:00,25", "13/01/1970 00:00:01") == [12 * 86400 + 0.25, 12 * 86400 + 1]
     assert times("1700000000.5", " 45000,25", "1,700,000,000") == [1700000000.5, 45000.25, 1700000000]
+
+
+def test_days_and_hours_alone():
+    assert times("02-Jan-70", "13-Jan-70") == [86400, 12 * 86400]
+    assert times("13/01/70 00", "13/01/70 05") == [12 * 86400, 12 * 86400 + 5 * 3600]
+
+
+def test_the_names_of_two_zones_are_not_passed_over():
+    with pytest.raises(UserError, match="holds 'Oct 27, 2024 02:30:00 Summer Time', 'Oct 27"):
+        times("Oct 27, 2024 02:30:00 Summer Time", "Oct 27, 2024 02:10:00 Standard Time")
 
 
 def test_days_and_months_may_be_in_doubt_only_if_the_order_is_not():
