@@ -1,6 +1,8 @@
 """A TensorBoard event file. `SummaryWriter` would start a thread for each, and write an event for each value."""
 
 import io
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from time import time, time_ns
 
@@ -10,6 +12,14 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 _BINS = 30
+_NAME_LENGTH = 50
+
+
+def folder_names(names: Sequence[str]) -> list[str]:
+    """For any texts. They are numbered if two would share a folder on some file system."""
+    plain = [re.sub(r"[^\w-]+", "_", name)[:_NAME_LENGTH] or "_" for name in names]
+    distinct = len({name.casefold() for name in plain}) == len(plain)
+    return plain if distinct else [f"{number}_{name}" for number, name in enumerate(plain, 1)]
 
 
 class EventFile:

@@ -23,7 +23,7 @@ class Tags:
     weights: bool = True  # whether the strategy's figures are single clients', and not those of a sum's stand-ins
 
     def of(self, group: str, name: str) -> str:
-        partly = "partly-simulated-" if self.added and group.endswith("validation") else ""
+        partly = "partly-simulated-" if self.added and group.endswith(("validation", "Each client")) else ""
         return f"{'simulated-' if self.simulated else partly}{group}/{name}"
 
     def leading(self, name: str) -> str:

@@ -1,7 +1,8 @@
 """Curves by round, and pictures of the data, for TensorBoard.
 
 TensorBoard sorts tags with capitals first, and has room for two charts on its first screen. So `Convergence/Five
-scores` and `Convergence/Loss` lead. A chart draws a line for each folder of events, so each of the five has a folder.
+scores` and `Convergence/Loss` lead. A chart draws a line for each folder of events, so each of the five has a folder,
+and so has each of a few clients.
 """
 
 import re
@@ -20,19 +21,20 @@ from fedlightning.federation.progress import Progress, RoundReport
 from fedlightning.runs.folder import RunFolder
 from fedlightning.runs.weights import CLIENTS_BY_NAME, read_weights
 
-from .events import EventFile
+from .events import EventFile, folder_names
 from .pictures import heat_map
 from .scalars import Scalars, Tags
 
 _FIVE_SCORES = ("accuracy", "precision", "recall", "f1", "auc")
 _ROUNDS_DRAWN = 500
+_CLIENTS_WITH_FOLDERS = 12
 _FIGURE_TITLES = {"share": "Share of the mean", "A": "A: agreement", "L": "L: low loss", "Q": "Q: quality"}
 
 
 class TensorBoard(Scalars):
     """The step is the round. `matrices`, by title, are drawn once.
 
-    Without any, as in a study's many runs, nothing is drawn and the five scores get no folders.
+    Without any, as in a study's many runs, nothing is drawn and scores and clients get no folders.
     """
 
     def __init__(self, tags: Tags, folder: Path, matrices: Mapping[str, pd.DataFrame]) -> None:
@@ -45,6 +47,11 @@ class TensorBoard(Scalars):
         self.events, self.crowd = EventFile(self.run.path, first_round), len(plan.samples) > CLIENTS_BY_NAME
         self.score_events = {
             key: EventFile(self.run.path / "scores" / SCORES[key], first_round) for key in _FIVE_SCORES if self.matrices
+        }
+        few = self.tags.clients if self.matrices and len(plan.samples) <= _CLIENTS_WITH_FOLDERS else ()
+        self.client_events = {  # listed after the scores' folders, which are the first screen's legend
+            client: EventFile(self.run.path / "single_clients" / name, first_round)
+            for client, name in zip(few, folder_names(few), strict=True)
         }
         if progress.round == 0:
             for title, matrix in self.matrices.items():
@@ -61,6 +68,8 @@ class TensorBoard(Scalars):
         self.write(leading, progress.round)
         for key in scores.keys() & self.score_events.keys():
             self.score_events[key].scalars({self.tags.leading("Five scores"): scores[key]}, progress.round)
+        for client, events in self.client_events.items():
+            events.scalars(self._of_client(client, report), progress.round)
         if self.tags.weights and report.figures:
             self._chart_weights(report.figures, progress.round)
 
@@ -77,6 +86,16 @@ class TensorBoard(Scalars):
         if shares := {line["round"]: line["shares"] for line in drawn if "shares" in line}:
             by_round = pd.DataFrame(shares).sort_index().rename_axis(index="client", columns="round")
             self._draw("Weights", "shares by round", by_round, metrics["rounds"])
+
+    def _of_client(self, client: str, report: RoundReport) -> dict[str, float]:
+        """Under tags that all clients share, so that a chart has a line of its own colour for each."""
+        validation = report.validation.clients.get(client, {})
+        values = {self.tags.of("Each client", key): validation.get(key) for key in _FIVE_SCORES}
+        if client in report.updates:
+            values[self.tags.of("Each client", "loss")] = shown_loss(report.updates[client].losses)
+            figures = report.figures if self.tags.weights else {}
+            values |= {self.tags.of("Weights", name): by_client[client] for name, by_client in figures.items()}
+        return {tag: value for tag, value in values.items() if value is not None}
 
     def _chart_weights(self, figures: dict[str, dict[str, float]], round_number: int) -> None:
         """Under Custom Scalars, a chart for each figure with a line for each client. A crowd also gets a histogram."""

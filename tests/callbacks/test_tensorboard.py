@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 import fedlightning
+from fedlightning.callbacks.events import folder_names
 from fedlightning.callbacks.pictures import heat_map
 from tests.browser import chromium, needs_chromium
 from tests.samples import write_table, write_window_folders
@@ -62,6 +63,19 @@ def test_the_leading_curves_repeat_the_tags_that_scripts_read(run):
     )
 
 
+def test_each_client_has_a_line_in_shared_charts(run):
+    for client in ("site-0", "site-3"):
+        folder = run / "single_clients" / client
+        assert curve(folder, "Weights/share") == curve(run, f"client_weight/share/{client}")
+        assert curve(folder, "Each client/accuracy") == curve(run, f"client_validation/accuracy/{client}")
+        assert curve(folder, "Each client/loss") == curve(run, f"client_loss/cross_entropy/{client}")
+
+
+def test_clients_of_any_names_get_folders_of_their_own():
+    assert folder_names(["plc-1", "../Werk Süd", ""]) == ["plc-1", "_Werk_Süd", "_"]
+    assert folder_names(["a/b", "A b"]) == ["1_a_b", "2_A_b"]
+
+
 def test_the_test_scores_stand_at_the_best_round(run):
     metrics = metrics_of(run)
     assert metrics["best_round"] < metrics["rounds"]
@@ -100,6 +114,7 @@ def test_no_weights_are_shown_where_the_updates_stand_for_one_noisy_mean(setting
     fedlightning.fit(FLAD, settings | private, out=tmp_path)
     assert not [*tmp_path.glob("weights.jsonl"), *tmp_path.glob("figures/weights*")]
     assert not [tag for tag in events_of(tmp_path).Tags()["images"] if tag.startswith("Weights")]
+    assert "Weights/share" not in events_of(tmp_path / "single_clients" / "site-0").Tags()["scalars"]
 
 
 @pytest.mark.parametrize("values", [[[0, 0]], [[np.nan, 0.5]], [[-1.0, np.inf]], [[1, 10**9]]])
@@ -122,6 +137,9 @@ def test_tensorboard_opens_on_the_five_scores_and_the_loss_and_draws_the_weights
                 )
                 assert (first["title"], second["title"]) == ("Convergence/Five scores", "Convergence/Loss")
                 assert sorted(first["lines"]) == sorted(f"run/scores/{name}" for name in FIVE)
+                browser.open(f"{url}?tagFilter=Weights/share$#timeseries", 1280, 800)
+                (shares,) = browser.wait_for(f"(cards => cards[0]?.lines[3] && cards)({CARDS})")
+                assert sorted(shares["lines"]) == [f"run/single_clients/site-{n}" for n in range(4)]
                 browser.open(f"{url}#custom_scalars", 1280, 800)
                 titles = ["Share of the mean", "A: agreement", "L: low loss", "Q: quality"]
                 assert browser.wait_for(WEIGHT_CHARTS) == [[title, 4] for title in titles]
@@ -134,7 +152,7 @@ def wait_until_loaded(url):
     direct = build_opener(ProxyHandler({}))
     for _ in range(600):
         tags = json.load(direct.open(f"{url}data/plugin/scalars/tags"))
-        if len(tags) == 1 + len(FIVE) and "test/accuracy" in tags["run"]:
+        if len(tags) == 1 + len(FIVE) + 4 and "test/accuracy" in tags["run"]:
             return
         time.sleep(0.1)
     pytest.fail("TensorBoard has not read the run")
