@@ -36,6 +36,7 @@ class Clients:
     digest: str  # of the samples as the source gave them
     added: int = 0  # simulated samples, at the dataset's end
     draws: Draws = "by_name"
+    time_notes: tuple[str, ...] = ()  # what a split in time order has left out
 
     @classmethod
     def deal(
@@ -60,7 +61,8 @@ class Clients:
         )
         splitter, hashes = Splitter(dataset, settings, seed, draws), sample_hashes(dataset)
         split, digest = splitter.split(), digest_of(dataset, hashes)
-        notes = splitter.notes_on_time(split) + splitter.withdraw_attacks(split) + splitter.withdraw_shared_flows(split)
+        time_notes = splitter.notes_on_time(split)
+        notes = time_notes + splitter.withdraw_attacks(split) + splitter.withdraw_shared_flows(split)
         control.hold_out(dataset, client, split)
         notes += splitter.thin(split, hashes)
         if added:
@@ -79,7 +81,7 @@ class Clients:
         if len(idle) and control == _NO_CONTROL:
             notes.append(f"{len(idle):,} client(s) have no training samples, such as {client.names[idle[0]]!r}.")
         dealt = replace(dataset, split=split, client=client, warnings=(*dataset.warnings, *notes))
-        return cls(dealt, hashes, digest, len(added or ()), draws)
+        return cls(dealt, hashes, digest, len(added or ()), draws, tuple(time_notes))
 
     @classmethod
     def for_testing(cls, dataset: Dataset) -> "Clients":

@@ -69,9 +69,11 @@ class Splitter:
             f"{rows.sum():,} samples {why}, and are left out (split.by)." for why, rows in counts.items() if rows.any()
         ]
         trained, tested = (label.codes[rows] for rows in (split == Split.TRAIN, split >= Split.TEST))
+        apart = label.codes[split == Split.GLOBAL_TEST]
         for fault, codes in {
             "trains": np.setdiff1d(tested, trained),
             "is tested": np.setdiff1d(trained, tested),
+            "is in the global test set": np.setdiff1d(tested, apart) if len(apart) else (),
         }.items():
             if len(codes):
                 notes.append(f"No sample of {listed([label.names[code] for code in codes])} {fault} (split.by).")

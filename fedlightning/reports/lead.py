@@ -54,7 +54,8 @@ def facts(results: Results) -> dict[str, str]:
     else:
         seeds = sorted({seed for row in results.rows for seed in row.runs})
         found = {"Base" if results.kind == "study" else "First run": _training(settings, {})}
-        of_base = next((row.all_runs[0] for row in results.rows if row.runs and row.changes == ""), {})
+        at_base = (row for row in results.rows if row.runs and (row.changes == "" or results.search))
+        of_base = next((row.all_runs[0] for row in at_base), {})
         found["Data"] = "" if results.mismatches else _data(results, of_base)
         found["Seeds"] = listed(seeds, 10)
     return {name: text for name, text in found.items() if text}
@@ -63,6 +64,17 @@ def facts(results: Results) -> dict[str, str]:
 def privacy_warnings(results: Results) -> list[str]:
     most = "" if results.kind == "run" else "Of the private runs, the one that spent most. "
     return [f"{most}{privacy_statement(privacy)} {UNSENT_SCORES}" for privacy in results.privacy]
+
+
+def time_warnings(results: Results) -> list[str]:
+    """What each split in time order has left out. Of several seeds, the first speaks."""
+    labels: dict[str, list[str]] = {}
+    for row in results.rows:
+        if row.runs and (notes := at("dataset", "time_notes")(row.all_runs[0])):
+            labels.setdefault(" ".join(notes), []).append(row.label)
+    if results.kind == "run":
+        return list(labels)
+    return [f"In {listed([f'“{name}”' for name in names], 3)}: {notes}" for notes, names in labels.items()]
 
 
 def identical_warnings(results: Results) -> list[str]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,7 +53,10 @@ class Section(NamedTuple):
 
 
 def report(
-    folder: str | Path | Sequence[str | Path], target: float | None = None, *, out: str | Path | None = None
+    folder: str | PathLike[str] | Sequence[str | PathLike[str]],
+    target: float | None = None,
+    *,
+    out: str | Path | None = None,
 ) -> Path:
     """Write `report.html`, `tables/` and `figures/` for a run, a study, or runs to compare. Gives the page's path.
 
@@ -62,9 +66,9 @@ def report(
         out: Where to write, in place of the folder itself: a new or empty folder, or an earlier report's.
             Several runs need it.
     """
-    require(not isinstance(target, str | Path), "To compare runs, give them as a list: report([a, b], out=folder).")
+    require(not isinstance(target, str | PathLike), "To compare runs, give them as a list: report([a, b], out=folder).")
     require(target is None or 0 < target <= 1, f"target is {target}; it must be an accuracy above 0, up to 1.")
-    folders = [Path(folder)] if isinstance(folder, str | Path) else list(map(Path, folder))
+    folders = [Path(folder)] if isinstance(folder, str | PathLike) else list(map(Path, folder))
     require(bool(folders), "Name a run folder or a study folder.")
     require(len(folders) == 1 or out is not None, "A comparison of several runs needs a folder of its own. Give --out.")
     results = read_results(folders[0]) if len(folders) == 1 else read_comparison(folders)
@@ -73,7 +77,8 @@ def report(
         _make_report_folder(destination)
     require_no_links(destination)
     results = without_paths(replace(results, target=target or results.target))
-    for warning in [*results.mismatches, *lead.identical_warnings(results)]:
+    untold = [] if results.kind == "run" else lead.time_warnings(results)  # `fit` has told a single run's
+    for warning in [*results.mismatches, *untold, *lead.identical_warnings(results)]:
         log.warning("%s", warning)
 
     sections = _run_sections(results) if results.kind == "run" else _study_sections(results)
@@ -160,7 +165,7 @@ def _page(results: Results, sections: list[Section]) -> str:
         tiles=tiles,
         facts=lead.facts(results),
         grave=[*audit_warnings(results), *lead.identical_warnings(results)],
-        notices=lead.privacy_warnings(results),
+        notices=[*lead.time_warnings(results), *lead.privacy_warnings(results)],
         sections=sections,
     )
 

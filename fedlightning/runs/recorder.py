@@ -51,12 +51,12 @@ def dataset_summary(clients: Clients) -> dict[str, Any]:
     tested = np.sort(clients.hashes[split == clients.test_split])
     return {
         "kind": "windows" if clients.dataset.windows else "rows" if clients.dataset.input_shape is None else "tensors",
-        "clients": len(clients.dataset.client.names),
+        "clients": len(np.unique(clients.dataset.client.codes[split != Split.GLOBAL_TEST])),  # a test file is none
         "train": int((split == Split.TRAIN).sum()),
         "validation": int((split == Split.VALIDATION).sum()),
         "digest": clients.digest,
         "test_digest": xxhash.xxh3_64_hexdigest(tested.tobytes()),
-    }
+    } | ({"time_notes": list(clients.time_notes)} if clients.time_notes else {})
 
 
 @dataclass

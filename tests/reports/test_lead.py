@@ -33,6 +33,23 @@ def table_of(folder, name):
     return {line[""]: line for line in csv.DictReader((folder / "tables" / f"{name}.csv").open(encoding="utf-8"))}
 
 
+def test_a_test_file_is_no_client_and_a_page_says_what_time_order_left_out(tmp_path, caplog):
+    lines = [
+        f"{row % 7},{1_700_000_000 + row},{'scan' if row < 30 else ('normal', 'dos')[row % 2]}" for row in range(200)
+    ]
+    for name in ("past.csv", "other.csv"):
+        (tmp_path / name).write_text("\n".join(["size,ts,label", *lines]))
+    settings = {"data.path": tmp_path / "past.csv", "data.label": "label", "reference": "tree", "partition.clients": 2}
+    fedlightning.fit(TABLE, settings | {"split.by": "strict_time"}, out=tmp_path / "time")
+    assert "No sample of 'scan' is tested" in top_of(tmp_path / "time")
+    fedlightning.fit(TABLE, settings | {"data.test_path": tmp_path / "other.csv"}, out=tmp_path / "file")
+    assert json.loads((tmp_path / "file" / "metrics.json").read_text())["dataset"]["clients"] == 2
+    caplog.clear()
+    fedlightning.report([tmp_path / "file", tmp_path / "time"], out=tmp_path / "both")
+    for text in (caplog.text, top_of(tmp_path / "both")):
+        assert re.search("In “time[^”]*”: No sample of 'scan' is tested", text)
+
+
 def scores_of(confusion, classes=("benign", "attack")):
     matrix = np.array(confusion)
     supports = matrix.sum(1).tolist()
