@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from os import PathLike
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -55,11 +56,14 @@ FREE_ON_RESUME += ("timeout", "callbacks", "loggers")
 class Fitted(dict[str, Any]):
     """What `metrics.json` holds, with the run's folder as `path` and the best round's `model`, on the CPU.
 
-    A reference model is not kept.
+    A reference model is not kept. `test`, `predict`, `importance` and `report` take this in place of the folder.
     """
 
     path: Path
     model: LightningModule | None = None
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
 
 def prepare(config: str | Path, overrides: Overrides = (), *, allow_import: Sequence[str] = ()) -> Clients:
@@ -150,7 +154,11 @@ def fit(
 
 
 def test(
-    run: str | Path, overrides: Overrides = (), *, benign: str | Sequence[str] = (), allow_import: Sequence[str] = ()
+    run: str | PathLike[str],
+    overrides: Overrides = (),
+    *,
+    benign: str | Sequence[str] = (),
+    allow_import: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Score a run's best model on its own test data or, where the overrides name other data, on all of those.
 
@@ -163,13 +171,16 @@ def test(
         benign: Labels of the data, or the class of the model, that are no attack, where their names do not say so.
         allow_import: Packages whose classes the run's config may name.
     """
-    if Path(run, MANIFEST).is_file():
+    run = Path(run)
+    if (run / MANIFEST).is_file():
         require(not benign, "A detector has its benign class from export. Leave out --benign.")
         return drill_detector(run, overrides)
     trained = open_run(run, overrides, allow_import, "test")
     samples, source = Samples.read(trained, benign), trained.settings.data
     announce(samples.dataset)
     if samples.own:
+        if trained.has_other_data:
+            log.info("These are the run's own samples, so its test samples alone are scored.")
         scores = own_scores(samples)
     else:
         log.info("These are not the run's own data, so all %s samples are scored.", f"{len(samples.dataset):,}")
@@ -181,7 +192,7 @@ def test(
 
 
 def predict(
-    run: str | Path,
+    run: str | PathLike[str],
     overrides: Overrides = (),
     *,
     out: str | Path | None = None,
@@ -202,7 +213,7 @@ def predict(
         details: Add each sample's place in the data (`sample`), its `file`, and its label as read (`type`).
         allow_import: Packages whose classes the run's config may name.
     """
-    trained = open_run(run, overrides, allow_import, "predict", client)
+    trained = open_run(Path(run), overrides, allow_import, "predict", client)
     try:
         parts = [Samples.read(trained, keep_unlabelled=True)]
     except UserError as error:
@@ -213,7 +224,7 @@ def predict(
 
 
 def importance(
-    run: str | Path,
+    run: str | PathLike[str],
     overrides: Overrides = (),
     *,
     out: str | Path | None = None,
@@ -243,7 +254,7 @@ def importance(
         allow_import: Packages whose classes the run's config may name.
     """
     check_options(score, repeats, max_samples)
-    samples = Samples.read(open_run(run, overrides, allow_import, "importance", client), benign)
+    samples = Samples.read(open_run(Path(run), overrides, allow_import, "importance", client), benign)
     announce(samples.dataset)
     return _written(importance_of(samples, split, score, repeats, max_samples), out)
 

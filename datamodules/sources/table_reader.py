@@ -164,7 +164,8 @@ class TableReader:
         for file in self.training_files:
             names |= {key: name for key, name in file.names.items() if key not in names}
         for setting in ("columns", "keep", "drop", "categorical", "numeric"):
-            find_columns(map(schema.renamed, getattr(table, setting)), names.values(), f"{table.path}: data.{setting}")
+            asker = f"data.{setting}" if self.for_training else "the model"
+            find_columns(map(schema.renamed, getattr(table, setting)), names.values(), f"{table.path}: {asker}")
         if table.time_column and self.for_training:
             find_columns([schema.renamed(table.time_column)], names.values(), f"{table.path}: data.time_column")
         # A shipped schema serves several releases, which lack one column or another; a user's may hold a slip.

@@ -114,6 +114,11 @@ def test_rows_of_unknown_classes_alone_and_rows_without_a_label(table_run, other
         scored_on(table_run, save(attacks.assign(verdict="")))
 
 
+def test_a_table_without_the_models_columns_is_refused_in_the_models_name(table_run, other, save):
+    with pytest.raises(UserError, match=f"the model names the column '{other.columns[0]}'"):
+        scored_on(table_run, save(other.iloc[:, 1:]))
+
+
 def test_one_file_of_windows(window_run, tmp_path):
     folder = window_run.path.parent / "data" / "site-0"
     for part, trained in (("train", 230), ("test", 0)):

@@ -29,6 +29,14 @@ def test_the_predictions_give_the_runs_test_scores(name, request, tmp_path):
     assert -np.log(right).mean() == pytest.approx(run["test"]["loss"], rel=1e-4)
 
 
+def test_what_fit_returns_stands_for_its_folder(other, save, tmp_path):
+    settings = {"data.path": save(other), "data.label": "verdict", "reference": "tree"}
+    tree = fedlightning.fit("rbtnet_table", settings, out=tmp_path / "tree")
+    assert fedlightning.report(tree) == tmp_path / "tree" / "report.html"
+    with pytest.raises(UserError, match=r"^\S+tree is a run of a reference model"):
+        fedlightning.predict(tree)
+
+
 def test_the_stored_threshold_comes_from_the_validation_samples(table_run):
     def odds(split):
         rows = fedlightning.predict(table_run.path, split=split)
