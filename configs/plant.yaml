@@ -1,4 +1,4 @@
-# The recipe for a detector to deploy (docs/detector.md). --data.path names a sites file; benign captures are enough.
+# The recipe for a detector to deploy (docs/recipe.md). --data.path names a sites file; benign captures are enough.
 name: plant
 data:
   class_path: SitesFile

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedlightning.dataset import BENIGN, BENIGN_NAMES, Dataset, Names, Source, benign_class
 from fedlightning.errors import UserError, require
-from fedlightning.synthetic.mixing import mixed_windows
+from fedlightning.synthetic.mixing import SIMULATOR, mixed_windows
 from fedlightning.traffic.capture.inspection import inspect, render_text
 from fedlightning.traffic.windows.extract import Caps, Capture, WindowSettings, extract, missed_rules
 from fedlightning.traffic.windows.rules import IGNORE
@@ -29,6 +29,7 @@ class SitesFile(Source):
         simulated_episodes: For each client, so many slots of simulated floods and harmless traffic, mixed into its
             benign captures. They train and validate, and are never tested.
         attack_types: Give each attack type a class of its own, in place of the one class `attack`.
+        simulator: The edition of the simulated episodes. Runs that began with 1 keep it; it gives more false alarms.
     """
 
     path: str | None = None
@@ -36,6 +37,7 @@ class SitesFile(Source):
     caps: Caps = field(default_factory=Caps)
     simulated_episodes: int = 0
     attack_types: bool = False
+    simulator: int = SIMULATOR
 
     def load(self, seed: int) -> Dataset:
         entries = self.entries()
@@ -55,12 +57,15 @@ class SitesFile(Source):
         """Without `backgrounds`, nothing in them comes from the captures."""
         count = self.simulated_episodes
         require(0 <= count <= MAX_EPISODES, f"data.simulated_episodes is {count}; give 0 to {MAX_EPISODES:,}.")
+        require(1 <= self.simulator <= SIMULATOR, f"data.simulator is {self.simulator}; give 1 to {SIMULATOR}.")
         if not count:
             return None
         sites: dict[str, list[Capture]] = {}
         for entry in self.entries():
             sites.setdefault(entry.client, []).extend(entry.captures if backgrounds else ())
-        added = Dataset.concatenate([mixed_windows(*site, self.window, count, seed) for site in sites.items()])
+        added = Dataset.concatenate(
+            [mixed_windows(*site, self.window, count, seed, self.simulator) for site in sites.items()]
+        )
         return added.with_attack_types() if self.attack_types else added
 
     def captures(self) -> list[Capture]:

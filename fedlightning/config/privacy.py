@@ -71,7 +71,9 @@ def privacy_of_clients(settings: "Config", clients: Clients, shards: list[Client
     classes = clients.classes if data.windows or data.classes else _stated_classes(settings.data)
     public_windows = None
     if isinstance(window, WindowSettings) and data.features == window.features:
-        public_windows = mixed_windows("public", [], window, _PUBLIC_EPISODES, seed=0)
+        public_windows = mixed_windows(
+            "public", [], window, _PUBLIC_EPISODES, seed=0, simulator=1
+        )  # as stored runs had
     elif data.input_shape is None:
         log.info("Under privacy, scaling and categories are fixed, and not fitted to the samples (docs/privacy.md).")
     added = slice(len(data) - clients.added, None)
