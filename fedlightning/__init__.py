@@ -6,6 +6,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
+from fedlightning.errors import UserError
 from fedlightning.installs import missing_modules_explained
 from fedlightning.telemetry import switch_off_telemetry
 
@@ -56,5 +57,10 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with missing_modules_explained():
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    try:
+        with missing_modules_explained():
+            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    except UserError:
+        if name != "test":
+            raise
+        return import_module(f"{__name__}.detection.drill").sensor_test

@@ -135,3 +135,17 @@ def test_the_sensor_builds_installs_with_no_index_and_detects(tmp_path):
     assert "fedlightning-sensor[tables]" in run(*on_a_table, status=2).stderr
     run(*install, "fedlightning-sensor[tables]")
     assert '"event": "rows"' in run(*on_a_table).stdout
+
+
+def test_a_sensor_tests_a_detector_from_python():
+    program = f"""
+import sys
+sys.modules["torch"] = None
+import fedlightning
+fedlightning.installs._is_installed = lambda name: name == "fedlightning-sensor"
+found = fedlightning.test({str(STORED / "plant_detector")!r}, {{"data.path": {str(STORED / "data/sites.yaml")!r}}})
+print(found["drill"]["incidents"])
+"""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and int(done.stdout) > 0, done.stderr

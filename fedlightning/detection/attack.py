@@ -22,6 +22,7 @@ SHOWN, NAMED_IN_FILTER = 5, 50
 MINOR_SHARE, NEARLY_ALL = 0.05, 0.98
 HIGH_RATE, MEDIUM_RATE = 1000, 50  # packets a second; on an industrial port, a tenth of either is as severe
 _COUNTED = 500
+_MOSTLY = 0.96  # a filter must take 95% of the packets
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Attack(ABC):
         sources: the sorted hashes of the senders' addresses.
         sent: the packets that the busiest of them sent, by address.
         protocols: packets, the victim's answers included. So are the other counters', of which only the top is kept.
-        traits: the packets in windows that are `dataless`, a `bare_syn`, or a `fragment`.
+        traits: the packets in windows that are `dataless`, a `bare_syn`, or a `fragment`; and the `replies`.
     """
 
     kind: ClassVar[str]
@@ -66,7 +67,7 @@ class Attack(ABC):
     def name(self) -> str: ...
 
     @abstractmethod
-    def filter_terms(self) -> list[str]:
+    def filter_terms(self, ended: bool) -> list[str]:
         """For Wireshark: what sets the attack's packets apart from the others of its time."""
 
     @property
@@ -96,7 +97,7 @@ class Attack(ABC):
         """Its keys of an alert. The filter reaches `margin_ns` further, where too little was sent to be noticed."""
         top = dict(self.sent.most_common(SHOWN))
         protocols = {protocol_name(number): packets for number, packets in self.protocols.most_common()}
-        terms = [*self.filter_terms(), f"frame.time_epoch >= {(self.stamps_ns[0] - margin_ns) // SECOND_NS}"]
+        terms = [*self.filter_terms(ended), f"frame.time_epoch >= {(self.stamps_ns[0] - margin_ns) // SECOND_NS}"]
         if ended:
             terms.append(f"frame.time_epoch < {(self.stamps_ns[1] + margin_ns) // SECOND_NS + 1}")
         return {
@@ -156,10 +157,14 @@ class Attack(ABC):
         bare_syn = dataless & opens_connection(accused) & (packets - accused["replies"] == 1)
         for trait, chosen in {"dataless": dataless, "bare_syn": bare_syn, "fragment": accused["fragment"]}.items():
             self.traits[trait] += int(packets.sum(where=chosen))
+        self.traits["replies"] += int(accused["replies"].sum())
         self._count_sources(accused)
 
-    def transport_terms(self) -> list[str]:
-        """The filter's terms for the protocol, the port and the kind of segment."""
+    def transport_terms(self, by_connection: bool) -> list[str]:
+        """The filter's terms for the protocol, the port and the kind of segment.
+
+        `by_connection` also names a few source ports, and so misses the connections that open later.
+        """
         only = self.main(self.protocols, NEARLY_ALL)
         if only not in ([TCP], [UDP]) or self.traits["fragment"]:  # later fragments have no ports
             return [] if self.family == "ipv6" else [f"ip.proto in {as_set(self.protocols)}"]
@@ -167,9 +172,9 @@ class Attack(ABC):
         ports = self.main(self.ports, NEARLY_ALL) + self.main(self.source_ports, NEARLY_ALL)
         terms = [f"{name}.port == {port}" for port in dict.fromkeys(ports)]
         few = self.main(self.source_ports, 1 / NAMED_IN_FILTER)
-        if len(few) > 1 and sum(self.source_ports[port] for port in few) >= NEARLY_ALL * self.packets:
+        if by_connection and len(few) > 1 and sum(self.source_ports[port] for port in few) >= NEARLY_ALL * self.packets:
             terms.append(f"{name}.port in {as_set(few)}")
-        if self.traits["bare_syn"] >= NEARLY_ALL * self.packets:
+        if self.traits["bare_syn"] >= _MOSTLY * self.packets:
             terms.append("(tcp.flags.syn == 1 || tcp.flags.reset == 1)")
         elif self.traits["dataless"] >= NEARLY_ALL * self.packets:
             terms.append("tcp.len == 0")

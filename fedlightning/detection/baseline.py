@@ -145,8 +145,7 @@ class Baseline:
             require(len(stored["conversations"]) <= MAX_CONVERSATIONS, too_large)
             return cls(merged(_from_stored(stored["conversations"])))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            problem = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise UserError(f"{path} is damaged: {problem}. {remedy}") from error
+            raise UserError(f"{path} is damaged: {_problem(error)}. {remedy}") from error
 
 
 def _public_site_subnets(table: Verdicts) -> np.ndarray:
@@ -178,22 +177,36 @@ def _as_stored(entries: np.ndarray) -> Iterator[dict[str, Any]]:
 def _from_stored(conversations: list[dict[str, Any]]) -> np.ndarray:
     networks: dict[str, Network] = {}
     rows = []
-    for stored in conversations:
-        if unknown := stored.keys() - {"client", "server", "service", "modbus_functions", *MEASURES}:
-            raise ValueError(f"{min(unknown)} is no key of a conversation")
-        client, server = (
-            networks.get(text) or networks.setdefault(text, Network.parse(text))
-            for text in (stored["client"], stored["server"])
-        )
-        peaks, functions = [float(stored.get(name, 0)) for name in MEASURES], set(stored.get("modbus_functions", ()))
-        if client.free_bits or server.free_bits or client.version != server.version:
-            raise ValueError(f"{client} and {server} must be two single addresses of one kind")
-        if not all(0 <= peak < 1e12 for peak in peaks) or not functions <= set(range(1, 128)):
-            raise ValueError(f"a number of {client} and {server} is out of range")
-        high, low = divmod(sum(1 << function for function in functions), 1 << 64)
-        service = service_code(stored["service"])
-        rows.append((client.version, 0, *client.halves, 0, *server.halves, low, high, service, peaks))
+    for number, stored in enumerate(conversations, 1):
+        try:
+            rows.append(_row(stored, networks))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"conversation {number}: {_problem(error)}") from error
     entries = np.array(rows, ENTRY)
     for end in ("src", "dst"):
         entries[end] = mix(entries[f"{end}_high"], entries[f"{end}_low"])
     return entries
+
+
+def _row(stored: dict[str, Any], networks: dict[str, Network]) -> tuple[Any, ...]:
+    """An `ENTRY` without its hashes. `networks` keeps the addresses that have been parsed."""
+    if unknown := stored.keys() - {"client", "server", "service", "modbus_functions", *MEASURES}:
+        raise ValueError(f"{min(unknown)} is no key of a conversation")
+    client, server = (
+        networks.get(text) or networks.setdefault(text, Network.parse(text))
+        for text in (stored["client"], stored["server"])
+    )
+    peaks, functions = [stored.get(name, 0) for name in MEASURES], set(stored.get("modbus_functions", ()))
+    if wrong := [each for each in (*peaks, *functions) if not isinstance(each, int | float)]:
+        raise ValueError(f"{json.dumps(wrong[0])} is no number")
+    if client.free_bits or server.free_bits or client.version != server.version:
+        raise ValueError(f"{client} and {server} must be two single addresses of one kind")
+    if not all(0 <= peak < 1e12 for peak in peaks) or not functions <= set(range(1, 128)):
+        raise ValueError(f"a number of {client} and {server} is out of range")
+    high, low = divmod(sum(1 << int(function) for function in functions), 1 << 64)
+    service = service_code(stored["service"])
+    return (client.version, 0, *client.halves, 0, *server.halves, low, high, service, peaks)
+
+
+def _problem(error: Exception) -> str:
+    return f"{error} is missing" if isinstance(error, KeyError) else str(error)

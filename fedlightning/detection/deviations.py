@@ -13,7 +13,7 @@ from fedlightning.traffic.capture.packets import TCP
 
 # How far beyond `MARGIN` times its normal peak each measure must go. Requests are a rate, the others within `SLOW_NS`.
 REQUEST_RATE, OTHER_REQUEST_RATE = 20, 200  # the first on industrial and web ports
-WEB_CONNECTIONS, OTHER_CONNECTIONS = 12, 60
+WEB_CONNECTIONS, OTHER_CONNECTIONS = 12, 250  # some pollers connect anew for each poll
 UNANSWERED_PACKETS, HELD_CONNECTIONS = 60, 15
 KNOWN_LENIENCE = 5  # a known client may go this many times as far in all but requests: it retries when a server is down
 _CONNECTIONS_AT_ONCE = 200  # fewer must be spread over more than `QUIET_NS`, as one web page opens dozens

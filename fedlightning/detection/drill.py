@@ -43,6 +43,14 @@ def drill_detector(folder: str | Path, overrides: Overrides) -> dict[str, Any]:
     return {"format": RUN_FORMAT, "simulated": detector.manifest.simulated, "drill": found}
 
 
+def sensor_test(
+    run: str | Path, overrides: Overrides = (), *, benign: str | Sequence[str] = (), allow_import: Sequence[str] = ()
+) -> dict[str, Any]:
+    """`fedlightning.test` in a sensor's install, where `run` can only be a detector's folder."""
+    require(not benign, "A detector has its benign class from export. Leave out --benign.")
+    return drill_detector(run, overrides)
+
+
 def drill(detector: Detector, captures: Sequence[Capture], read: Read = batches_of) -> dict[str, Any]:
     """Every window of every capture is scored. An alert is false if none of its windows is an attack.
 

@@ -31,23 +31,24 @@ class Evidence:
     def add(self, suspects: Verdicts, proven: np.ndarray, goes_on: np.ndarray) -> tuple[Verdicts, np.ndarray]:
         """Take suspects in the order of their slots, with whether each proves its case or keeps a proven one going.
 
-        Gives the windows that count from now on, with their `due`, and which of the suspects are among them.
+        Gives the windows that count from now on, with their `due`, and which of the suspects count in their own
+        slot. One that a later slot proves is none of the latter, as live input could not have shown that yet.
         """
         if not len(suspects):
             return NO_VERDICTS, np.zeros(0, bool)
         every, earlier, newest = Verdicts.joined([self._held, suspects]), len(self._held), suspects["slot"][-1]
-        counted, released = np.zeros(len(every), bool), NO_VERDICTS
+        counted, at_once, released = np.zeros(len(every), bool), np.zeros(len(every), bool), NO_VERDICTS
         if proven.any() or self.active_ns:
             cases = np.append(Groups(suspects["case"][proven]).keys, np.fromiter(self.active_ns, np.uint64))
             places = np.flatnonzero(is_among(every["case"], cases))
             flags = (np.append(np.zeros(earlier, bool), each)[places] for each in (proven, goes_on))
             due = self._due(every["case"][places], every["slot"][places], *flags)
-            counted[places[due >= 0]] = True
+            counted[places], at_once[places] = due >= 0, due == every["slot"][places]
             released = every.compress(counted).replace(due=due[due >= 0])
             recent = [item for item in self.active_ns.items() if newest * self._slot_ns - item[1] <= self._quiet_ns]
             self.active_ns = dict(recent[-_MAX_PROVEN:])
         self._held = every.compress(~counted & (every["slot"] > newest - self._memory)).newest(_MAX_HELD).kept()
-        return released, counted[earlier:]
+        return released, at_once[earlier:]
 
     def _due(self, cases: np.ndarray, slots: np.ndarray, proven: np.ndarray, goes_on: np.ndarray) -> np.ndarray:
         """For each window, the first slot from its own on in which its case was active; -1 if none came in time."""

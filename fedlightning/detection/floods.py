@@ -12,7 +12,7 @@ from fedlightning.detection.flood_names import FRAGMENTS, HELD_OPEN, flood_names
 from fedlightning.detection.networks import Network
 from fedlightning.detection.verdicts import Cause, Verdicts
 from fedlightning.traffic.capture.groups import Groups, is_among
-from fedlightning.traffic.capture.packets import TCP_FLAGS
+from fedlightning.traffic.capture.packets import TCP, TCP_FLAGS
 
 OPENING_WINDOWS, OPENING_PACKETS = 20, 500  # flagged for one host, these make a flood
 SURE_SCORE = 0.9  # a window's packets count only from this score, or one doubtful busy flow would open an incident
@@ -48,13 +48,16 @@ class NormalTraffic:
                 room -= len(self._parts[0])
 
     def of(self, victim: Network, slot: int) -> Verdicts:
-        """A victim's windows up to this slot, turned so that it is their destination."""
+        """A victim's windows up to this slot, turned so that it is their destination.
+
+        A window between two hosts of a subnet comes both ways round, as each is the other's peer.
+        """
         found = []
         for part in self._parts:
             bounds = np.searchsorted(part["slot"], [slot - _HISTORY_SLOTS, slot], "right")
             recent = part if bounds[1] - bounds[0] == len(part) else part.take(np.arange(*bounds))
             inward, outward = victim.has(recent, "dst"), victim.has(recent, "src")
-            found.append(recent.turned(outward & ~inward).compress(inward | outward))
+            found += [recent.compress(inward), recent.turned(outward).compress(outward)]
         return Verdicts.joined(found)
 
 
@@ -65,11 +68,13 @@ class Flood(Attack):
     Attributes:
         peers: by hash, each normal peer's address and its usual packets in a slot.
         names: what its windows are called, weighted by packets.
+        has_work: whether a source has ordinary traffic with the victim too.
     """
 
     kind = "flood"
     peers: dict[int, tuple[str, float]] = field(default_factory=dict)
     names: Counter[str] = field(default_factory=Counter)
+    has_work: bool = False
 
     def add(self, accused: Verdicts, normal: Verdicts) -> None:
         by_model = accused["cause"] == Cause.MODEL
@@ -80,11 +85,13 @@ class Flood(Attack):
                 del self.peers[int(host)]
         self._learn_peers(normal.compress((normal["slot"] < accused["slot"].min()) & ~_is_handshake(normal)))
         if len(flagged):
-            flagged = _without_strays(flagged.compress(~self._from_peers(flagged, normal)))
+            flagged = _without_strays(_without_polling(flagged.compress(~self._from_peers(flagged, normal))))
         if len(flagged):
             self.count(flagged)
         plausible = normal.compress(talks(normal) | normal["known"])
-        self._note_peers(plausible.compress(~self.has_sources(plausible["src"])))
+        blamed = self.has_sources(plausible["src"])
+        self.has_work |= bool(blamed.any())
+        self._note_peers(plausible.compress(~blamed))
 
     def count(self, accused: Verdicts) -> None:
         super().count(accused)
@@ -99,22 +106,24 @@ class Flood(Attack):
     @property
     def is_slow(self) -> bool:
         """Whether it is one that only the baseline shows, and that may pause."""
-        by_baseline = self.causes.keys() - {Cause.MODEL, Cause.SUBNET}
+        by_baseline = self.causes.keys() - {Cause.MODEL, Cause.SUBNET, Cause.SCAN}
         return bool(by_baseline) and (self.packets < _SLOW_RATE * self.seconds or self.name() == HELD_OPEN)
 
-    def filter_terms(self) -> list[str]:
+    def filter_terms(self, ended: bool) -> list[str]:
         """The few sources by name, or else everyone but the peers."""
         assert self.victim
         family, victim = self.family, str(self.victim)
-        peers = [name for name, _ in self.peers.values() if name != victim]
-        terms, end = [f"{family}.addr == {victim}"], "addr"
-        if self.victim.free_bits:  # the subnet's hosts are each other's peers
-            terms, end = [f"{family}.dst == {victim}"], "src"
+        peers = [name for name, _ in self.peers.values() if name != victim][:_PEERS_IN_FILTER]
+        terms = [f"{family}.addr == {victim}"]
         if len(self.sources) <= min(NAMED_IN_FILTER, max(self.packets // 20, 1)):  # or each packet brings a new one
-            terms.append(f"{family}.{end} in {as_set(self.sent)}")
+            terms.append(f"{family}.addr in {as_set(self.sent)}")
+        elif peers and self.victim.free_bits:  # the subnet's hosts are each other's peers, and answer the flood too
+            inward = f"{family}.dst == {victim} && !({family}.src in {as_set(peers)})"
+            outward = f"{family}.src == {victim} && !({family}.dst in {as_set(peers)})"
+            terms = [f"(({inward}) || ({outward}))" if self.traits["replies"] else inward]
         elif peers:
-            terms.append(f"!({family}.{end} in {as_set(peers[:_PEERS_IN_FILTER])})")
-        return terms + self.transport_terms()
+            terms.append(f"!({family}.addr in {as_set(peers)})")
+        return terms + self.transport_terms(by_connection=ended or self.has_work)
 
     def set_apart(self, windows: Verdicts) -> None:
         """Count flagged windows as those of peers."""
@@ -183,6 +192,14 @@ def _is_handshake(windows: Verdicts) -> np.ndarray:
         & (windows["flags_seen"] & TCP_FLAGS["psh"] == 0)
         & ~talks(windows)
     )
+
+
+def _without_polling(flagged: Verdicts) -> Verdicts:
+    """Beside a flood that carries no data, leave out the few windows that do: its source may be a peer that polls."""
+    has_data, packets = (flagged["sends"] | flagged["gets"]) & (flagged["protocol"] == TCP), flagged["packets"]
+    answered = has_data & (flagged["replies"] > 0)
+    few = 0 < packets.sum(where=answered) < KEEPING_SHARE * packets.sum(where=~has_data)
+    return flagged.compress(~answered) if few else flagged
 
 
 def _without_strays(flagged: Verdicts) -> Verdicts:

@@ -19,7 +19,7 @@ from fedlightning.traffic.capture.finding import files_within, is_hidden, named_
 from fedlightning.traffic.capture.reader import CaptureReader, first_packet, natural_key
 
 POLL_SECONDS, SETTLED_SECONDS = 0.25, 1.0  # a file that has not changed for the second is done, if another waits
-_HEAD_BYTES = 64  # a file's header, and the time of its first packet
+_HEAD_BYTES = 4096  # these reach past a pcapng file's header, which is the same in all files of a ring
 
 
 class Piece(NamedTuple):

@@ -7,25 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from fedlightning.detection.answers import ANSWERING_NS, REQUEST, SOLICITED
-from fedlightning.detection.attack import MAX_SOURCES, Attack
+from fedlightning.detection.answers import ANSWERING_NS
+from fedlightning.detection.attack import NAMED_IN_FILTER, Attack
+from fedlightning.detection.cases import SPREAD, with_joint_scans, with_subnets
+from fedlightning.detection.directions import turned_towards_victims, without_backscatter
 from fedlightning.detection.evidence import QUIET_NS, SLOW_QUIET_NS
-from fedlightning.detection.floods import KEEPING_SHARE, OPENING_WINDOWS, Flood, NormalTraffic, is_flood, sure_packets
+from fedlightning.detection.floods import KEEPING_SHARE, Flood, NormalTraffic, is_flood, sure_packets
 from fedlightning.detection.networks import Network
 from fedlightning.detection.scans import Scan
-from fedlightning.detection.services import subnets
 from fedlightning.detection.storms import Storm
-from fedlightning.detection.subnets import SUBNET_BITS
 from fedlightning.detection.verdicts import NO_VERDICTS, Cause, Verdicts
 from fedlightning.traffic.capture.compiled import mix
-from fedlightning.traffic.capture.groups import Groups, find, is_among
+from fedlightning.traffic.capture.groups import Groups, is_among
 from fedlightning.traffic.capture.packets import SECOND_NS, iso_time
 
 Alert = dict[str, Any]
 MAX_OPEN, _MAX_SUSPECTS = 1000, 10_000
-SUBNET_HOSTS = 5  # flooded alike in one /16, these are one incident
 _PROVEN_WINDOWS, _PROVEN_PACKETS = 10, 50  # fewer are the stragglers of an incident that has closed
-_WELL_KNOWN_PORTS = 1024
 _KINDS: dict[str, type[Attack]] = {kind.kind: kind for kind in (Flood, Scan, Storm)}
 
 
@@ -128,23 +126,17 @@ class Incidents:
         now_ns = (slot + 1) * self.slot_ns
         yield from self.advance(now_ns - self.slot_ns)
         suspects = self._suspects.compress((self._suspects["due"] + 1) * self.slot_ns > now_ns - QUIET_NS)
-        accused = self._without_backscatter(accused, suspects)
-        accused = _turned_towards_victims(accused, np.append(np.fromiter(self.open, np.uint64), suspects["dst"]))
+        ongoing = {key: incident.attack for key, incident in self.open.items()}
+        recent = [*(incident.attack for incident in self.closed.values()), *ongoing.values()]
+        accused = without_backscatter(accused, suspects, recent)
+        accused = turned_towards_victims(accused, np.append(np.fromiter(self.open, np.uint64), suspects["dst"]))
+        spread = accused["dst"][accused["case"] == SPREAD]
         accused = accused.replace(case=np.where(accused["cause"] == Cause.MODEL, accused["dst"], accused["case"]))
-        every = self._with_subnets(self._each_once(suspects, accused))
+        every = with_joint_scans(with_subnets(self._each_once(suspects, accused), ongoing, spread), ongoing)
 
         cases = Groups(every["case"])
-        is_open, proven = is_among(cases.keys, np.fromiter(self.open, np.uint64)), every["cause"] != Cause.MODEL
-        packets, share = cases.sums(every["packets"]), np.where(is_open, KEEPING_SHARE, 1)
-        enough = is_flood(cases.sums(), cases.sums(sure_packets(every)), share)
-        if proven.any():
-            windows = cases.sums(proven)
-            enough |= (windows >= share * _PROVEN_WINDOWS) | (
-                cases.sums(every["packets"] * proven) >= share * _PROVEN_PACKETS
-            )
-            for case in np.flatnonzero(is_open & ~enough & (windows > 0)):
-                attack = self.open[int(cases.keys[case])].attack
-                enough[case] = isinstance(attack, Flood) and attack.is_slow
+        is_open, packets = is_among(cases.keys, np.fromiter(self.open, np.uint64)), cases.sums(every["packets"])
+        enough = self._have_enough(every, cases, is_open)
         starting = np.flatnonzero(enough & ~is_open)
         starting, room = starting[np.argsort(-packets[starting], kind="stable")], MAX_OPEN - len(self.open)
         self.crowded_out += len(starting[room:])
@@ -163,6 +155,18 @@ class Incidents:
             yield incident.alert("open", now_ns, self.slot_ns), incident
         self._suspects = every.compress(~is_open[cases.which]).newest(_MAX_SUSPECTS).kept()
 
+    def _have_enough(self, accused: Verdicts, cases: Groups, is_open: np.ndarray) -> np.ndarray:
+        """Whether each case has the windows to open an incident, or to keep its incident going."""
+        share, proven = np.where(is_open, KEEPING_SHARE, 1), accused["cause"] != Cause.MODEL
+        enough: np.ndarray = is_flood(cases.sums(), cases.sums(sure_packets(accused)), share)
+        if proven.any():
+            windows, packets = cases.sums(proven), cases.sums(accused["packets"] * proven)
+            enough |= (windows >= share * _PROVEN_WINDOWS) | (packets >= share * _PROVEN_PACKETS)
+            for case in np.flatnonzero(is_open & ~enough & (windows > 0)):
+                attack = self.open[int(cases.keys[case])].attack
+                enough[case] = isinstance(attack, Flood) and attack.is_slow
+        return enough
+
     def _extend(self, incident: Incident, key: int, accused: Verdicts, slot: int) -> None:
         attack, normal = incident.attack, NO_VERDICTS
         if isinstance(attack, Flood):
@@ -171,6 +175,9 @@ class Incidents:
             normal = self._normal.of(attack.victim, slot)
             excused = (normal["slot"] == slot) & normal["known"] & (normal["score"] >= self.threshold)
             attack.set_apart(normal.compress(excused))
+        elif isinstance(attack, Scan) and not attack.has_work:
+            scanners = accused.addresses("src", Groups(accused["src"]).first[:NAMED_IN_FILTER])
+            normal = Verdicts.joined(self._normal.of(Network.parse(each), slot) for each in scanners)
         attack.add(accused, normal)
         incident.active_ns = (slot + 1) * self.slot_ns
         incident.labels.update({code: n for code, n in enumerate(np.bincount(accused["label"]).tolist()) if n})
@@ -185,68 +192,3 @@ class Incidents:
             suspects = suspects.compress(~is_among(keys, held_back))
             accused = accused.compress(~(late & is_among(accused["case"], np.fromiter(self.open, np.uint64))))
         return Verdicts.joined([suspects, accused])
-
-    def _with_subnets(self, accused: Verdicts) -> Verdicts:
-        """Give the case of their subnet to the floods within a flooded one, and to several alike that begin at once."""
-        cases = Groups(accused["case"])
-        firsts = accused.take(cases.first)
-        on_host = (firsts["case"] == firsts["dst"]) & ~is_among(cases.keys, np.fromiter(self.open, np.uint64))
-        if not on_host.any():
-            return accused
-        subnet, packets = subnets(firsts, "dst", SUBNET_BITS), cases.sums(accused["packets"])
-        neighbours = Groups(np.where(on_host, subnet, cases.keys ^ np.uint64(1)))
-        alike = on_host & (packets >= KEEPING_SHARE * neighbours.highest(packets)[neighbours.which])
-        starts = is_flood(cases.sums(), cases.sums(sure_packets(accused)), 1) | (firsts["cause"] != Cause.MODEL)
-        joins = alike & (neighbours.total(alike) >= SUBNET_HOSTS) & (neighbours.total(alike & starts) > 0)
-        flooded = is_among(subnet, np.append(np.fromiter(self.open, np.uint64), cases.keys))
-        for key in Groups(subnet[on_host & flooded]).keys.tolist():
-            victim = self.open[key].attack.victim if key in self.open else None
-            victim = victim or Network.around(accused.compress(accused["case"] == key), None)
-            joins |= on_host & victim.has(firsts, "dst")
-        return accused.replace(case=np.where(joins, subnet, cases.keys)[cases.which]) if joins.any() else accused
-
-    def _without_backscatter(self, accused: Verdicts, suspects: Verdicts) -> Verdicts:
-        """Leave out the answers to a scanner or to a flood's sources, or turn them round where the source goes on.
-
-        A reflection consists of answers too, but their senders have not been flooded by their receiver.
-        """
-        places = np.flatnonzero((accused["role"] != REQUEST) & (accused["cause"] < Cause.SCAN))
-        if not len(places):
-            return accused
-        answers, every = accused.take(places), Verdicts.joined([suspects, accused])
-        solicited, requests = answers["role"] == SOLICITED, every.compress(every["role"] == REQUEST)
-        victims = Groups(requests["dst"])
-        starts = is_flood(victims.sums(), victims.sums(sure_packets(requests)), 1)[victims.which]
-        requests = requests.compress(starts | (requests["cause"] != Cause.MODEL))
-        backscatter = solicited & is_among(answers["src"], requests["dst"])
-        backscatter |= is_among(mix(answers["src"], answers["dst"]), mix(requests["dst"], requests["src"]))
-        for incident in (*self.closed.values(), *self.open.values()):
-            attack = incident.attack
-            if attack.victim and (theirs := attack.victim.has(answers, "src")).any():
-                backscatter |= theirs & (
-                    solicited | attack.has_sources(answers["dst"]) | (len(attack.sources) >= MAX_SOURCES)
-                )
-        turn, leave = np.zeros(len(accused), bool), np.zeros(len(accused), bool)
-        by_model = answers["cause"] == Cause.MODEL
-        turn[places] = (backscatter | solicited) & by_model
-        leave[places] = backscatter & ((answers["replies"] == 0) | ~by_model)
-        return accused.turned(turn).compress(~leave)
-
-
-def _turned_towards_victims(accused: Verdicts, earlier: np.ndarray) -> Verdicts:
-    """With the flagged windows that a victim began turned round.
-
-    The victim is the end that receives more flagged windows. Of a few answered flows, which may start with a reply in
-    any slot, it is the `earlier` victim or else the end with a well-known port.
-    """
-    by_model = accused["cause"] == Cause.MODEL
-    if not by_model.any():
-        return accused
-    receivers = Groups(accused["dst"])
-    received = receivers.sizes
-    by_sender = np.append(receivers.sums(), 0)[find(accused["src"], receivers.keys)]
-    turn = by_sender > received
-    if (few := (received < OPENING_WINDOWS) & (accused["replies"] > 0)).any():
-        serves = (accused["src_port"] < _WELL_KNOWN_PORTS) & (accused["dst_port"] >= _WELL_KNOWN_PORTS)
-        turn |= few & ~is_among(accused["dst"], earlier) & (serves | is_among(accused["src"], earlier))
-    return accused.turned(turn & by_model)

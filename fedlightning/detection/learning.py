@@ -6,7 +6,7 @@ from fedlightning.detection.baseline import ENTRY, MAX_CONVERSATIONS, entries_of
 from fedlightning.detection.conversations import CONNECTIONS, Conversations
 from fedlightning.detection.evidence import QUIET_NS, SLOW_NS, slots_in
 from fedlightning.detection.incidents import Incident
-from fedlightning.detection.scans import ARP_PROBE
+from fedlightning.detection.probes import ARP_PROBE
 from fedlightning.detection.storms import Storm
 from fedlightning.detection.verdicts import Verdicts
 from fedlightning.traffic.capture.compiled import mix

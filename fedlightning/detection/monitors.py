@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from fedlightning.detection.cases import SPREAD
 from fedlightning.detection.conversations import Conversations
 from fedlightning.detection.detector import Detector
 from fedlightning.detection.deviations import Deviations
 from fedlightning.detection.evidence import Evidence
 from fedlightning.detection.incidents import Alert, Incident, Incidents
 from fedlightning.detection.notices import Notices
-from fedlightning.detection.scans import Scans, arp_requests, as_probes
+from fedlightning.detection.probes import arp_requests, as_probes
+from fedlightning.detection.scans import Scans
 from fedlightning.detection.storms import Storms
 from fedlightning.detection.subnets import SubnetFloods
 from fedlightning.detection.verdicts import NO_VERDICTS, Cause, Verdicts
@@ -81,13 +83,15 @@ class Monitors:
             packets = packets.replace(score=np.where(flooding, 1, packets["score"]))
         flagged = (packets["score"] >= self.incidents.threshold) & ~packets["known"]
 
-        spread, taken[~taken] = self._subnets.sift(packets.compress(~taken), flagged[~taken], has_baseline)
+        left, is_spread = ~taken, np.zeros(len(packets), bool)
+        spread, taken[left], is_spread[left] = self._subnets.sift(packets.compress(left), flagged[left], has_baseline)
         beyond = NO_VERDICTS
         if baseline and has_baseline:
             left = ~taken & ~_in_crowd(packets, flagged)
             beyond, taken[left] = self._deviations.sift(packets.compress(left), baseline)
         by_model = packets.compress(flagged & ~taken)
-        self.flagged = by_model = by_model.replace(cause=Cause.MODEL, due=by_model["slot"])
+        case = np.where(is_spread[flagged & ~taken], SPREAD, 0)
+        self.flagged = by_model = by_model.replace(cause=Cause.MODEL, due=by_model["slot"], case=case)
         involved[is_ip] = taken | flagged
         return Verdicts.joined([storms, scans, spread, beyond, by_model]), involved
 

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from fedlightning.detection.conversations import Conversations, conversation_key
 from fedlightning.detection.services import IS_INDUSTRIAL, port_of, service_name
 from fedlightning.detection.verdicts import Verdicts
 from fedlightning.traffic.capture.groups import Groups, is_among
-from fedlightning.traffic.capture.packets import SECOND_NS, TCP, iso_time
+from fedlightning.traffic.capture.packets import NO_PORT, SECOND_NS, TCP, iso_time
 from fedlightning.traffic.capture.transport import MODBUS_WRITES
 
 Notice = dict[str, Any]
@@ -20,7 +21,23 @@ BUDGETS = {"high": 100, "medium": 20, "low": 5}  # notices an hour, by severity
 OPEN_CLIENTS = 10  # a service with this many is open to all, unless it is industrial
 _HOUR_NS, _MAX_TOLD, _SHOWN = 3600 * SECOND_NS, 100_000, 20
 _WRITES, _PLAIN_READS = sum(1 << function for function in MODBUS_WRITES), 0b11110
-_READ = ("slot", "first_ns", "shift_ns", "functions_low", "functions_high", "vlan")
+_FUNCTIONS = "functions_low", "functions_high"
+
+
+class _Use(NamedTuple):
+    """A window that may be news. Its Modbus functions, and the baseline's for its conversation, are a bit each."""
+
+    key: int
+    slot: int
+    stamp_ns: int
+    vlan: int
+    service: int
+    by_new_client: bool
+    industrial: bool
+    client: str
+    server: str
+    functions: int
+    usual_functions: int
 
 
 class Notices:
@@ -39,46 +56,51 @@ class Notices:
         self, conversations: Conversations, places: np.ndarray, accused: np.ndarray, baseline: Baseline
     ) -> Iterator[tuple[int, Notice]]:
         """Take whole slots, in their order, and their places in the baseline. Gives each notice with its slot."""
-        windows = conversations.towards_server
-        modbus = (windows["functions_low"] | windows["functions_high"]) > 0
+        together: dict[tuple[int, str, str, str, int], list[_Use]] = defaultdict(list)
+        for use in self._unknown_uses(conversations, places, accused, baseline):
+            before = self.told.get(use.key, 0) | use.usual_functions
+            news = _news(use.by_new_client and use.key not in self.told, use.industrial, use.functions, before)
+            self.told[use.key] = before | use.functions
+            for kind, severity, functions in news:
+                together[use.slot, kind, severity, use.client, use.service].append(use._replace(functions=functions))
+        for key in list(islice(self.told, max(len(self.told) - _MAX_TOLD, 0))):
+            del self.told[key]
+        for (slot, kind, severity, _, _), uses in together.items():
+            if notice := self._within_budget(_notice(kind, severity, uses), uses[0].stamp_ns):
+                yield slot, notice
+
+    def _unknown_uses(
+        self, conversations: Conversations, places: np.ndarray, accused: np.ndarray, baseline: Baseline
+    ) -> Iterator[_Use]:
+        """The first window of each new client, and of each set of functions that the baseline lacks."""
+        every = conversations.towards_server
+        modbus = (every["functions_low"] | every["functions_high"]) > 0
         chosen = np.flatnonzero(modbus | ((places < 0) & ~accused))
-        windows, places, service, modbus = (
-            windows.take(chosen),
-            places[chosen],
-            conversations.service[chosen],
-            modbus[chosen],
-        )
-        usual_low, usual_high = (np.append(baseline.entries[name], np.uint64(0))[places] for name in _READ[3:5])
-        new_function = (windows["functions_low"] & ~usual_low) | (windows["functions_high"] & ~usual_high) > 0
+        windows, places, modbus = every.take(chosen), places[chosen], modbus[chosen]
+        service, low, high = conversations.service[chosen], windows["functions_low"], windows["functions_high"]
+        usual_low, usual_high = (np.append(baseline.entries[name], np.uint64(0))[places] for name in _FUNCTIONS)
+        new_function = (low & ~usual_low) | (high & ~usual_high) > 0
+
         industrial = modbus | IS_INDUSTRIAL[port_of(service)]
         closed = industrial | (baseline.clients(windows["dst"], service) < OPEN_CLIENTS)
         new_client = (places < 0) & closed & _is_use(windows) & (modbus | baseline.reaches_site(windows))
-        swap = conversations.either_way[chosen] & (windows["src"] > windows["dst"])
-        ends = windows.turned(swap)
+        ends = windows.turned(conversations.either_way[chosen] & (windows["src"] > windows["dst"]))
         keys = conversation_keys(ends["src"], ends["dst"], service)
         if new_client.any():
             new_client &= ~is_among(keys, np.fromiter(self.told, np.uint64))
 
-        news = np.flatnonzero(new_client | new_function)
-        news = news[Groups(keys[news] ^ windows["functions_low"][news] ^ windows["functions_high"][news]).first]
-        found: dict[tuple[int, str, str, str, int], list[Notice]] = defaultdict(list)
-        columns = [windows.column(name, news).tolist() for name in _READ]
-        ends_text = windows.addresses("src", news), windows.addresses("dst", news)
-        for index, client, server, slot, first_ns, shift_ns, low, high, vlan in zip(
-            news, *ends_text, *columns, strict=True
-        ):
-            key, used = int(keys[index]), high << 64 | low
-            before = self.told.get(key, 0) | int(usual_high[index]) << 64 | int(usual_low[index])
-            kinds = _news(bool(new_client[index]) and key not in self.told, bool(industrial[index]), used, before)
-            self.told[key] = before | used
-            for kind, severity, functions in kinds:
-                facts = {"stamp_ns": first_ns - shift_ns, "server": server, "vlan": vlan, "functions": functions}
-                found[slot, kind, severity, client, int(service[index])].append(facts)
-        for key in list(self.told)[:-_MAX_TOLD] if len(self.told) > _MAX_TOLD else ():
-            del self.told[key]
-        for (slot, *what), facts_of_each in found.items():
-            if notice := self._within_budget(_notice(*what, facts_of_each), facts_of_each[0]["stamp_ns"]):  # type: ignore[call-arg, arg-type]
-                yield slot, notice
+        rows = np.flatnonzero(new_client | new_function)
+        rows = rows[Groups((keys ^ low ^ high)[rows]).first]
+        firsts = windows.take(rows)
+        columns = keys[rows], firsts["slot"], firsts["first_ns"] - firsts["shift_ns"], firsts["vlan"], service[rows]
+        return map(
+            _Use,
+            *(column.tolist() for column in (*columns, new_client[rows], industrial[rows])),
+            windows.addresses("src", rows),
+            windows.addresses("dst", rows),
+            _as_bits(low[rows], high[rows]),
+            _as_bits(usual_low[rows], usual_high[rows]),
+        )
 
     def _within_budget(self, notice: Notice, stamp_ns: int) -> Notice | None:
         """The first notice beyond the budget says that the rest of the hour's are dropped."""
@@ -92,9 +114,17 @@ class Notices:
         return notice if count <= BUDGETS[severity] else None
 
 
+def _as_bits(low: np.ndarray, high: np.ndarray) -> list[int]:
+    return [upper << 64 | lower for lower, upper in zip(low.tolist(), high.tolist(), strict=True)]
+
+
 def _is_use(windows: Verdicts) -> np.ndarray:
-    """Whether the client uses the service, and does not just knock: data pass, in an exchange or a stream."""
-    exchange = windows["sends"] & windows["gets"]
+    """Whether the client uses the service, and does not just knock: data pass, in an exchange or a stream.
+
+    A single ping is a knock, although it carries data.
+    """
+    knocks = (windows["dst_port"] == NO_PORT) & (windows["packets"] <= 2)
+    exchange = windows["sends"] & windows["gets"] & ~knocks
     stream = (windows["sends"] | (windows["gets"] & (windows["protocol"] == TCP))) & (windows["packets"] >= 3)
     return exchange | (stream & ((windows["role"] == REQUEST) | (windows["protocol"] == TCP)))
 
@@ -109,10 +139,11 @@ def _news(is_new: bool, industrial: bool, used: int, before: int) -> list[tuple[
     return found
 
 
-def _notice(kind: str, severity: str, client: str, service: int, facts: list[Notice]) -> Notice:
+def _notice(kind: str, severity: str, uses: list[_Use]) -> Notice:
     """One notice for what a client began in one slot, at one server or several."""
-    servers, name = list(dict.fromkeys(each["server"] for each in facts)), service_name(service)
-    functions = sorted({function for each in facts for function in functions_in(each["functions"], 0)})
+    client, name = uses[0].client, service_name(uses[0].service)
+    servers = list(dict.fromkeys(use.server for use in uses))
+    functions = sorted({function for use in uses for function in functions_in(use.functions, 0)})
     where = servers[0] if len(servers) == 1 else f"{servers[0]} and {len(servers) - 1} more"
     listed = ", ".join(map(str, functions))
     messages = {
@@ -125,13 +156,13 @@ def _notice(kind: str, severity: str, client: str, service: int, facts: list[Not
         "event": "notice",
         "notice": kind,
         "severity": severity,
-        "time": iso_time(facts[0]["stamp_ns"]),
+        "time": iso_time(uses[0].stamp_ns),
         "source": client,
         "destination": servers[0],
         "destinations": servers[:_SHOWN],
         "protocol": protocol,
         "port": int(port) if port else None,
-        "vlan": facts[0]["vlan"] or None,
+        "vlan": uses[0].vlan or None,
         "modbus_functions": functions,
         "message": messages[kind],
     }

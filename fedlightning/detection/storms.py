@@ -8,11 +8,13 @@ from fedlightning.detection.attack import NAMED_IN_FILTER, NEARLY_ALL, Attack, a
 from fedlightning.detection.conversations import rates
 from fedlightning.detection.evidence import QUIET_NS, Evidence, slots_in
 from fedlightning.detection.networks import Network
+from fedlightning.detection.probes import arp_requests
 from fedlightning.detection.services import frame_name
 from fedlightning.detection.verdicts import NO_VERDICTS, Cause, Verdicts
 from fedlightning.traffic.capture import links
 from fedlightning.traffic.capture.compiled import mix
 from fedlightning.traffic.capture.groups import Groups, RecentSums
+from fedlightning.traffic.capture.packets import SECOND_NS
 
 STORM_RATE, STORM_FRAMES = 200, 1000  # frames a second of one EtherType in one VLAN, and frames within `QUIET_NS`
 # Without a baseline, a steady stream is normal up to this rate: sampled values are published at up to 5,760 a second.
@@ -24,7 +26,9 @@ _STREAM_RATES = {
     links.ETHERCAT: 40_000,
     links.POWERLINK: 40_000,
 }
-_OTHER_STREAM_RATE, _ALL_GOOSE_RATE, _STEADY_FRAMES = 1000, 1000, 10
+_OTHER_STREAM_RATE, _ALL_GOOSE_RATE, _BUSY_GOOSE_RATE, _STEADY_FRAMES = 1000, 1000, 20, 10
+_BYSTANDERS_SHARE = 0.04
+_SWEEP_TARGETS, _SWEEP_TRIES, _SWEEP_RATE = 20, 2.5, 1500  # arp-scan and nmap ask twice for an address
 _FIRST_ACYCLIC_ID = 0xFC00  # PROFINET's alarms and discovery
 
 
@@ -41,13 +45,14 @@ class Storms:
         if not len(frames):
             return NO_VERDICTS, stormy
         unusual = ~frames["known"] if has_baseline else ~self._is_usual_stream(frames)
+        unusual[unusual] = ~_is_bystander(frames.compress(unusual))
         suspects = frames.compress(unusual)
-        case, slot = mix(suspects["dst_port"], suspects["vlan"]), suspects["slot"]
-        cells = Groups(mix(case, slot))
-        rate = rates(suspects, cells, suspects["packets"], self._slot_ns)
-        goes_on = rate >= STORM_RATE / 2
-        (recent,) = self._recent.add(case, slot, suspects["packets"] * goes_on)
-        proven = (rate >= STORM_RATE) & (recent >= STORM_FRAMES)
+        case, slot = _cases(suspects), suspects["slot"]
+        cells, (hasty, sweeping) = Groups(mix(case, slot)), _askers(suspects)
+        goes_on = (rates(suspects, cells, suspects["packets"], self._slot_ns) >= STORM_RATE / 2) | hasty
+        counts = suspects["packets"] * (goes_on & ~sweeping)  # a sweep can keep a storm going, but proves none
+        (recent,) = self._recent.add(case, slot, counts)
+        proven = (rates(suspects, cells, counts, self._slot_ns) >= STORM_RATE) & (recent >= STORM_FRAMES)
         busy = suspects.replace(cause=Cause.STORM, case=case).compress(goes_on)
         storms, counted = self.evidence.add(busy, proven[goes_on], goes_on[goes_on])
         stormy[np.flatnonzero(unusual)[goes_on][counted]] = True
@@ -61,8 +66,37 @@ class Storms:
         acyclic = (ether_type == links.PROFINET) & (frames["src_port"] >= _FIRST_ACYCLIC_ID)
         rate = rates(frames, Groups(np.arange(len(frames))), frames["packets"], self._slot_ns)
         together = Groups(mix(ether_type, frames["slot"])).total(rate)
-        too_many = (ether_type == links.GOOSE) & (together > _ALL_GOOSE_RATE)
+        too_many = (ether_type == links.GOOSE) & (together > _ALL_GOOSE_RATE) & (rate >= _BUSY_GOOSE_RATE)
         return (frames["packets"] >= _STEADY_FRAMES) & (rate <= limit) & ~acyclic & ~too_many
+
+
+def _cases(frames: Verdicts) -> np.ndarray:
+    return mix(frames["dst_port"], frames["vlan"])
+
+
+def _is_bystander(frames: Verdicts) -> np.ndarray:
+    """Whether each is of a sender that has next to none of its kind's frames, where all such together have few."""
+    cell = mix(_cases(frames), frames["slot"])
+    cells, sent = Groups(cell), Groups(mix(cell, frames["src_low"])).total(frames["packets"])
+    minor = sent < _BYSTANDERS_SHARE * cells.highest(sent)[cells.which]
+    return minor & (cells.total(frames["packets"] * minor) <= _BYSTANDERS_SHARE * cells.total(frames["packets"]))
+
+
+def _askers(frames: Verdicts) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each is an ARP request of a host that asks at a storm's pace; and of one that sweeps a subnet."""
+    hasty, sweeping = np.zeros(len(frames), bool), np.zeros(len(frames), bool)
+    asks, is_ask = arp_requests(frames)
+    if len(asks):
+        askers = Groups(mix(asks["src"], asks["slot"]))
+        asked, targets = askers.total(asks["packets"]), askers.distinct(asks["dst"])
+        span_ns = (askers.highest(asks["last_ns"]) - askers.lowest(asks["first_ns"]))[askers.which]
+        rate = asked * SECOND_NS / np.maximum(span_ns, 1)
+        hasty[is_ask] = (asked >= _SWEEP_TARGETS) & (rate >= STORM_RATE / 2)
+        leads = asked >= Groups(asks["slot"]).total(asks["packets"]) / 4
+        sweeping[is_ask] = (
+            leads & (targets >= _SWEEP_TARGETS) & (asked <= _SWEEP_TRIES * targets) & (rate < _SWEEP_RATE)
+        )
+    return hasty, sweeping
 
 
 @dataclass
@@ -94,7 +128,7 @@ class Storm(Attack):
         own = {"protocols": [name], "protocol_packets": {name: self.packets}, "ether_type": f"0x{self.ether_type:04x}"}
         return super().description(margin_ns, ended) | {"ports": [], "source_ports": [], "score": None} | own
 
-    def filter_terms(self) -> list[str]:
+    def filter_terms(self, ended: bool) -> list[str]:
         number, (vlan,) = f"0x{self.ether_type:04x}", self.vlans
         special = {links.ARP: "arp", links.LLC: "llc"}
         terms = [special.get(self.ether_type, f"(eth.type == {number} || vlan.etype == {number})")]

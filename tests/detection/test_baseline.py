@@ -181,6 +181,7 @@ def test_the_baseline_is_readable_grows_and_has_a_limit(fresh, tmp_path, monkeyp
         (HMI, "10.0.1.0/24", "single addresses"),
         ("tcp/502", "tcp/99999", "no service"),
         ("[3]", "[300]", "out of range"),
+        ("[3]", "[null]", "conversation 1: null is no number"),
         ("]}\n]}", "", "damaged"),
         ('"format": 1', '"format": 9', "Upgrade"),
     ],

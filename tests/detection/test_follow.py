@@ -186,3 +186,21 @@ def test_real_kills_at_random_moments(site, ring):
             process.terminate()
     assert essence(found()) == site[1] and process.returncode == 0
     assert [alert["status"] for alert in found()[-2:]] == ["reloaded", "stopped"]
+
+
+def test_a_pcapng_ring_with_long_headers_and_a_clock_step_gives_the_files_alerts(site, ring):
+    """A rewritten file starts as it did before, and is longer."""
+    records = [(time - 3600 * SECOND * (time > START + 60 * SECOND), frame) for time, frame in STORY[:5500]]
+    expected = essence(fedlightning.detect(site[0], [write_as_given(ring.parent / "whole.pcapng", records)]))
+    found, start = [], 0
+    with sensor(site[0], ring) as alerts:
+        for end in (500, 2000, 5500):
+            write_as_given(ring / "ring.pcapng", records[start:end])
+            found, start = found + until_read(alerts, end), end
+    assert essence(found) == [alert for alert in expected if alert.get("reason") != "end of capture"] != []
+    assert {alert["status"] for alert in found if alert["event"] == "health"} == {"started", "ok"}
+
+
+def write_as_given(path, records):
+    path.write_bytes(wire.pcapng(records))
+    return path
