@@ -17,7 +17,7 @@ from fedlightning.detection.inputs import PIPE, captures_of
 from fedlightning.detection.pipeline import Findings, Pipeline
 from fedlightning.detection.severity import is_heartbeat
 from fedlightning.detection.verdicts import Verdicts
-from fedlightning.errors import require
+from fedlightning.errors import UserError, require
 from fedlightning.installs import missing_modules_explained
 from fedlightning.traffic.capture.csv_text import Part, csv_text, end_parts, quoted
 from fedlightning.traffic.capture.groups import Groups
@@ -118,7 +118,7 @@ def _followed(pipeline: Pipeline, inputs: Sequence[str | Path], state: Path, det
 
 def _reported(found: Named, path: Path) -> Named:
     """Write the page at the end and, while the input goes on, at each heartbeat's interval."""
-    from fedlightning.detection.page import UserError, require_page_path, write_page
+    from fedlightning.detection.page import require_page_path, write_page
     from fedlightning.detection.timeline import Timeline
 
     require_page_path(path)
