@@ -52,13 +52,14 @@ class NormalTraffic:
 
         A window between two hosts of a subnet comes both ways round, as each is the other's peer.
         """
-        found = []
+        received, sent = [], []  # apart, so that the order does not depend on how slots were cut into parts
         for part in self._parts:
             bounds = np.searchsorted(part["slot"], [slot - _HISTORY_SLOTS, slot], "right")
             recent = part if bounds[1] - bounds[0] == len(part) else part.take(np.arange(*bounds))
             inward, outward = victim.has(recent, "dst"), victim.has(recent, "src")
-            found += [recent.compress(inward), recent.turned(outward).compress(outward)]
-        return Verdicts.joined(found)
+            received.append(recent.compress(inward))
+            sent.append(recent.turned(outward).compress(outward))
+        return Verdicts.joined([*received, *sent])
 
 
 @dataclass

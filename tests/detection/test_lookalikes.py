@@ -112,7 +112,8 @@ def slot_by_slot(detector, path, monkeypatch):
 @pytest.mark.parametrize("which", LOOKALIKES)
 def test_it_is_one_incident_however_it_is_read(which, detector, tmp_path, monkeypatch):
     name, sources, make = LOOKALIKES[which]
-    attack, process = list(make()), list(polling(90, rate=2))
+    attack, process = list(make()), [*polling(90, rate=2), *session(PLC, "10.0.2.2", 4840, 0, 85)]
+    process += session("10.0.1.9", PLC, 502, 12, 70)
     path = write(tmp_path / "a.pcap", process, attack)
     opened, closed = fedlightning.detect(detector, [path])
     assert closed["attack"] == name and 0.99 * sources <= closed["sources"] <= sources
