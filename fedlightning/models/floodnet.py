@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from io import IOBase
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -46,11 +47,27 @@ class FloodNet(Classifier):
         self.require_sizes("hidden", "filters")
         require(shape[1] > PACKET_FEATURES, "FloodNet needs windows with context. Set data.window.context to true.")
         require(1 <= edition <= EDITION, f"model.edition is {edition}; give 1 to {EDITION}.")
-        self._build(edition)
+        self.edition = edition
+        self.loss_names = ("total", "cross_entropy", "volume" if edition == 1 else "extra_cost")
+        self.noise_width = 0 if edition == 1 else 1 + len(_WAVES)
+        features, window = shape[1], torch.zeros(1, *shape)
+        counts, seen = features - PACKET_FEATURES, filters + features
+        if edition > 1:
+            counts, seen = _counts(window).shape[1], _fingerprint(window, None)[0].shape[1]
+        self.volume = perceptron(counts, hidden, 1)
+        if edition == 1:
+            self.each_packet = nn.Linear(features, filters)
+        self.packets = perceptron(seen, filters, 1)
+        self.types = perceptron(seen, filters, len(classes) - 1) if len(classes) > 2 else None
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if "edition" not in checkpoint.get("hyper_parameters", {"edition": EDITION}):
-            self._build(1)
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **settings: Any) -> Self:  # type: ignore[override]
+        """A checkpoint of the first edition may be older than the setting that names it."""
+        stored = torch.load(checkpoint_path, map_location="meta", weights_only=True)
+        if isinstance(checkpoint_path, IOBase):
+            checkpoint_path.seek(0)
+        edition = stored.get("hyper_parameters", {}).get("edition", 1)
+        return super().load_from_checkpoint(checkpoint_path, *args, **{"edition": edition} | settings)
 
     def forward(self, windows: Tensor) -> Tensor:
         volume, packets, types = self._opinions(windows)
@@ -79,20 +96,6 @@ class FloodNet(Classifier):
             errors = -types.gather(1, (batch.y - 1).clamp(min=0)[:, None])[:, 0] * attack
             total = total + self.mean_errors(errors, batch)[0]
         return total, plain[1], added[1]
-
-    def _build(self, edition: int) -> None:
-        self.edition = self.hparams["edition"] = edition
-        self.loss_names = ("total", "cross_entropy", "volume" if edition == 1 else "extra_cost")
-        self.noise_width = 0 if edition == 1 else 1 + len(_WAVES)
-        features, filters, window = self.shape[1], self.hparams["filters"], torch.zeros(1, *self.shape)
-        counts, seen = features - PACKET_FEATURES, filters + features
-        if edition > 1:
-            counts, seen = _counts(window).shape[1], _fingerprint(window, None)[0].shape[1]
-        self.volume = perceptron(counts, self.hparams["hidden"], 1)
-        if edition == 1:
-            self.each_packet = nn.Linear(features, filters)
-        self.packets = perceptron(seen, filters, 1)
-        self.types = perceptron(seen, filters, len(self.classes) - 1) if len(self.classes) > 2 else None
 
     def _opinions(self, windows: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
         """Each branch's logit of an attack [batch], and the log-probabilities of its types [batch, types]."""

@@ -9,7 +9,7 @@ import torch
 
 import fedlightning
 from fedlightning.errors import UserError
-from tests.stored.make import DETECTORS, RUNS, resumed
+from tests.stored.make import CPU, DETECTORS, RUNS, resumed
 
 ALLOWED = {"allow_import": ["examples"]}
 
@@ -111,3 +111,11 @@ def test_a_newer_checkpoint_is_refused_and_the_run_stays_whole(stored, name, use
     with pytest.raises(UserError, match=r"has format 99\. Upgrade"):
         use("scaffold")
     assert Path("scaffold", "metrics.json").exists()
+
+
+def test_a_plant_run_keeps_its_simulator_and_network_under_the_shipped_config(stored):
+    _, file, settings = RUNS["plant"]
+    settings = settings | CPU | {"data.path": Path("data", file), "name": "simulated_plant", "rounds": 14}
+    assert_holds(fedlightning.fit("plant", settings, out="plant", resume=True, quiet=True), stored["resumed"]["plant"])
+    with pytest.raises(UserError, match=r"data\.simulator was 1, and is now 2"):
+        fedlightning.fit("plant", settings | {"data.simulator": 2, "rounds": 15}, out="plant", resume=True)

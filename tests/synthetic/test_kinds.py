@@ -91,9 +91,10 @@ def test_the_recipe_tells_floods_from_their_lookalikes(tmp_path):
     settings = {"data.path": tmp_path / "sites.yaml", "devices": 1, "accelerator": "cpu", "compile": False}
     detector = fedlightning.export(fedlightning.fit("plant", settings, out=tmp_path / "run").path, tmp_path / "model")
 
+    capture = tmp_path / "today.pcap"
+
     def alarming(traffic):
-        paths = {name: write(tmp_path / f"{name}.pcap", records) for name, records in traffic.items()}
-        alerts = {name: list(fedlightning.detect(detector, [path])) for name, path in paths.items()}
+        alerts = {name: list(fedlightning.detect(detector, [write(capture, traffic[name])])) for name in traffic}
         return {name for name in alerts if any("model" in alert.get("found_by", ()) for alert in alerts[name])}
 
     assert alarming(lookalikes.floods(100)) == set(lookalikes.floods(100))
