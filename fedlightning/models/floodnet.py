@@ -61,7 +61,7 @@ class FloodNet(Classifier):
         self.types = perceptron(seen, filters, len(classes) - 1) if len(classes) > 2 else None
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **settings: Any) -> Self:  # type: ignore[override]
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **settings: Any) -> Self:
         """A checkpoint of the first edition may be older than the setting that names it."""
         stored = torch.load(checkpoint_path, map_location="meta", weights_only=True)
         if isinstance(checkpoint_path, IOBase):

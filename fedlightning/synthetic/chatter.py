@@ -3,6 +3,8 @@
 A model that learns a slow attack from one capture needs them, or it takes any short flow of another network for one.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.random import Generator
 
@@ -29,11 +31,11 @@ def chatter(rng: Generator, slot_ns: int) -> np.ndarray:
     """`PACKET` records, in the slot that starts at time 0. Many flows are cut short, or seen from one side."""
     shape, steps = (FLOWS, _STEPS), np.arange(_STEPS)
 
-    def each_flow(*choices: float | np.ndarray) -> np.ndarray:
+    def each_flow(*choices: Any) -> np.ndarray:
         """[flows, 1]"""
         return np.choose(rng.integers(len(choices), size=(FLOWS, 1)), choices)
 
-    def spread(low: float, high: float, size: tuple[int, int] = (FLOWS, 1)) -> np.ndarray:
+    def spread(low: float | np.ndarray, high: float | np.ndarray, size: tuple[int, int] = (FLOWS, 1)) -> np.ndarray:
         return low * (high / low) ** rng.random(size)
 
     protocol, anywhere = each_flow(*[TCP] * 7, *[UDP] * 3, ICMP), rng.integers(_STEPS, size=(FLOWS, 1))

@@ -103,22 +103,22 @@ def _episode(
         parts.append(_Part(_CHATTER, chatter(rng, window.slot_ns)))
     windows = _windows([*parts, _Part(_REAL, real)], number, tracker, window)
 
-    rows, chosen = windows.rows, np.zeros(len(windows.rows), bool)
+    rows, context, chosen = windows.rows, slot_context(windows.rows), np.zeros(len(windows.rows), bool)
     eligible = (rows["dst_low"] == host["dst_low"]) | (rows["label"] != _REAL)
-    if simulator > 1 and flooded and windows.context is not None:  # no count tells a flood's kin from the flood
-        eligible &= (rows["label"] == _FLOOD) | (windows.context[:, _KIN_FLOWS] < BUSY_FLOWS)
+    if simulator > 1 and flooded:  # no count tells a flood's kin from the flood
+        eligible &= (rows["label"] == _FLOOD) | (context[:, _KIN_FLOWS] < BUSY_FLOWS)
     for role, count in _WINDOWS_KEPT[simulator].items():
         candidates = np.flatnonzero(eligible & (rows["label"] == role))
-        order = rng.permutation(candidates) if simulator == 1 else _telling_first(windows, candidates, role, rng)
+        order = rng.permutation(candidates) if simulator == 1 else _telling_first(context, candidates, role, rng)
         chosen[order[:count]] = True
-    windows = windows.where(chosen) if window.context else replace(windows, context=None).where(chosen)
+    windows = replace(windows, context=context if window.context else None).where(chosen)
     # A real flow keeps its group, and so its side of the split. An episode's simulated flows are one group.
     windows.rows["flow"][windows.rows["label"] != _REAL] = rng.integers(1 << 62)
     return windows.rows, window_features(windows, window.packets)
 
 
 def _windows(parts: list[_Part], number: int, tracker: Tracker, window: WindowSettings) -> Windows:
-    """The windows of the slot of this number, with their context, and labelled with their roles."""
+    """The windows of the slot of this number, labelled with their roles, and counting what each packet stands for."""
     packets = np.concatenate([part.packets for part in parts])
     # The real part comes last and gets the code 0, so a flow that it shares with another part is that one's.
     codes = np.repeat(np.arange(len(parts), dtype=np.int32)[::-1], [len(part.packets) for part in parts])
@@ -135,16 +135,15 @@ def _windows(parts: list[_Part], number: int, tracker: Tracker, window: WindowSe
     for count in ("packets", "replies", "bytes"):
         rows[count] = rows[count] * repeats
     rows["label"] = np.take([part.role for part in reversed(parts)], rows["label"])
-    return replace(windows, context=slot_context(rows))
+    return windows
 
 
-def _telling_first(windows: Windows, candidates: np.ndarray, role: int, rng: Generator) -> np.ndarray:
+def _telling_first(context: np.ndarray, candidates: np.ndarray, role: int, rng: Generator) -> np.ndarray:
     """These windows in a random order that favours those with few kin, such as a poll that the slot's end has cut.
 
     A flood's windows are left out if their counts do not show it. They would teach that a lone packet is an attack.
     """
-    assert windows.context is not None
-    kin, pair, busy = windows.context[candidates][:, [_KIN_FLOWS, _PAIR_FLOWS, _BUSY]].T
+    kin, pair, busy = context[candidates][:, [_KIN_FLOWS, _PAIR_FLOWS, _BUSY]].T
     order = np.argsort(rng.exponential(size=len(candidates)) * np.sqrt(kin))
     if role == _FLOOD:
         shows = (busy > 0) & (np.maximum(kin, pair) >= min(5, kin.max(initial=0)))
