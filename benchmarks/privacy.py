@@ -85,7 +85,7 @@ def our_steps(model: Classifier, x: Tensor, y: Tensor, compiled: bool) -> Callab
     shard: Any = SimpleNamespace(name="client", size=lambda split: len(y), tensors=lambda split: (x, y))
     choice = TrainerChoice.of(model, local, BATCH_SIZE, private=True)
     data = ResidentShards([shard], x.device)
-    wanted = ExecutionMode(compiled=True, products=fastest_products(1)) if compiled else ExecutionMode()
+    wanted = ExecutionMode(compiled=True, products=fastest_products()) if compiled else ExecutionMode()
     trainer, mode = choice.build(model, data, wanted, {})
     assert mode.compiled == compiled
     task = Task(len(y), local, 0, read_state(model).to("cpu"), private=PrivateSteps(STEPS, STEPS, BATCH_SIZE, 1.0, 1.0))

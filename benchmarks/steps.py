@@ -1,6 +1,6 @@
 """One training step of each work in every mode that a CPU has, in processor time on one thread.
 
-It shows what tracing, compiling and our own products each gain on this processor. A first run compiles for minutes.
+It shows what tracing, compiling and oneDNN each gain on this processor. A first run compiles for minutes.
 """
 
 import argparse
@@ -25,12 +25,12 @@ WORKS: dict[str, tuple[Callable[[], Classifier], int, int]] = {  # the model, th
     "crowd": (lambda: LucidCNN((10, 20), WINDOW_CLASSES), 32, 10),
     "rbtnet": (lambda: RBTNet((41,), "abcde"), 128, 1),
 }
-PRODUCTS = {"none": None, "torch": "torch", "small": "small", "all": "all"}
+PRODUCTS = {"none": None, "torch": "torch", "onednn": "onednn"}
 
 
 def steps_in(model: Classifier, local: LocalSettings, mode: ExecutionMode) -> Callable[[], object]:
     steps = build_steps(model, needs_of(model), local, mode, local.batch_size)
-    assert steps.mode == mode, steps.refusals
+    assert not steps.refusals, steps.refusals
     carry, batch = Carry.start(read_state(model), len(model.loss_names)), example_batch(model, local.batch_size, 0)
     shape = (STEPS, mode.stack) if mode.stack > 1 else (STEPS,)
     batches = Batch(*(part.expand(*shape, *part.shape).contiguous() for part in batch))
@@ -42,7 +42,7 @@ def steps_in(model: Classifier, local: LocalSettings, mode: ExecutionMode) -> Ca
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
-    parser.add_argument("--products", nargs="+", choices=PRODUCTS, default=["none", fastest_products(1)])
+    parser.add_argument("--products", nargs="+", choices=PRODUCTS, default=["none", fastest_products()])
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="also compiled steps")
     arguments = parser.parse_args()

@@ -215,7 +215,6 @@ def test_without_a_compiler_the_run_is_only_traced_and_says_so(small, tmp_path, 
     with start(small | {"compile": True, "devices": 2, "out": tmp_path / "run"}, env=environment) as process:
         assert process.communicate()[1].count("cannot be compiled") == 1
     monkeypatch.setattr("fedlightning.federation.plan._STEPS_WORTH_TRACING", 1)
-    monkeypatch.setattr("fedlightning.config.settings.fastest_products", lambda threads: "torch")
     assert_same_result(fedlightning.fit(FLAD, small, out=tmp_path / "traced").path, tmp_path / "run")
 
 

@@ -181,7 +181,7 @@ class Config:
             require_compatible_steps(self, strategy.client_steps(agreement.model))
         progress = Progress(ServerState(state, state, state), compiled=self.compiles(plan))
         if progress.compiled or (self.compile == "auto" and plan.repays_tracing):
-            progress.products = fastest_products(self.threads)
+            progress.products = fastest_products()
         rate = agreement.model.false_positive_rate if isinstance(agreement.model, Autoencoder) else None
         return Server(backend, strategy, plan, self.local, self.best_by, self.patience, rate), progress
 

@@ -56,7 +56,8 @@ def require_unused(folder: Path, kind: str, leftovers: set[str]) -> None:
 
 def require_no_links(folder: Path) -> None:
     """Someone else's folder must not lead what is written to it elsewhere."""
-    for pattern in (_LOCK, "checkpoints", "tables", "figures", "scores", "scores/*", "runs", "runs/*", "runs/*/*"):
+    events = "scores", "scores/*", "single_clients", "single_clients/*"
+    for pattern in (_LOCK, "checkpoints", "tables", "figures", *events, "runs", "runs/*", "runs/*/*"):
         for link in filter(Path.is_symlink, folder.glob(pattern)):
             raise UserError(
                 f"{link} is a link, and nothing is written through one. Put what it points to in its place."

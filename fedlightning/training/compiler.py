@@ -11,9 +11,8 @@ from torch import Tensor, fx
 
 from fedlightning.models import Batch
 from fedlightning.runs.cache import cached_folder, private_folder
-from fedlightning.training import products as own
 from fedlightning.training.clipping import PrivateBatch
-from fedlightning.training.products import Products
+from fedlightning.training.products import TINY_PRODUCTS, Products, multiplying_with
 from fedlightning.training.stand_ins import PLAIN_ATTENTION, masked_batch_norm
 from fedlightning.training.step import Carry, Rates, Step
 from fedlightning.training.torch_internals import compile_to_library, load_library, trace, without_lookups
@@ -39,12 +38,11 @@ def graph_step(
     rates: Rates,
     products: Products | None,
     compiled: bool,
-    halved: bool = False,
 ) -> Step:
     """The step for arguments shaped like these. Models that differ only in the values of tensors share a compiled one.
 
     With `products`, the graph also works out attention over a few tokens by plain products and, if it is compiled,
-    batch norm leaves out the padding. `halved` has our products round to bfloat16.
+    batch norm leaves out the padding.
     """
 
     def flat_step(*values: Tensor) -> tuple[Tensor, ...]:
@@ -53,19 +51,26 @@ def graph_step(
 
     carry, batch = carry.like([value.clone() for value in carry.flat()]), type(batch)(*map(Tensor.clone, batch))
     inputs = [*carry.flat(), *batch, *map(Tensor.clone, rates)]
-    replacements = own.replacements(products, halved) | PLAIN_ATTENTION if products else {}
+    replacements = dict(PLAIN_ATTENTION) if products else {}
+    if products and compiled:
+        replacements |= TINY_PRODUCTS
     if products and compiled and batch.mask.ndim == 1:
         replacements |= masked_batch_norm(batch.mask)
     graph = trace(flat_step, inputs, replacements)
     constants = _lift_constants(graph)
     kernel = (_for_gpu if batch.x.is_cuda else _for_cpu)(graph, inputs + constants) if compiled else _as_it_is(graph)
-    return lambda carry, batch, rates: carry.like(kernel([*carry.flat(), *batch, *rates, *constants]))
+
+    def fast_step(carry: Carry, batch: Batch | PrivateBatch, rates: Rates) -> Carry:
+        with multiplying_with(products):
+            return carry.like(kernel([*carry.flat(), *batch, *rates, *constants]))
+
+    return fast_step
 
 
 def _as_it_is(graph: fx.GraphModule) -> Kernel:
     """Ready at once, and without the cost of autograd and `torch.func`, which is most of a small eager step's."""
     graph.graph.eliminate_dead_code()
-    function = without_lookups(graph.graph, {own.operator: own.product})
+    function = without_lookups(graph.graph)
 
     def kernel(values: list[Tensor]) -> Sequence[Tensor]:
         with torch.inference_mode():
@@ -90,9 +95,8 @@ def _for_cpu(graph: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
 
     def build(folder: Path) -> None:
         log.info("Compiling the training step. Later runs of this model take it from the cache.")
-        calls = {"aot_inductor.custom_ops_to_c_shims": {own.operator: [own.C_DECLARATION]}}
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from within torch
-            compile_to_library(graph, inputs, folder / "step.pt2", _CPU_OPTIONS | calls)
+            compile_to_library(graph, inputs, folder / "step.pt2", _CPU_OPTIONS)
 
     machine = [torch.__version__, dict(torch.cpu.get_capabilities()), torch.get_num_threads(), _CPU_OPTIONS]
     key = [graph.code, [(value.dtype, value.shape, value.stride()) for value in inputs], machine]

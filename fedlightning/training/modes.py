@@ -13,7 +13,7 @@ from fedlightning.models.classifier import batch_norm_layers
 from fedlightning.training.clipping import PrivateBatch, clipped_gradient
 from fedlightning.training.compiler import graph_step
 from fedlightning.training.probe import Needs, close, example_batch
-from fedlightning.training.products import Products, can_build, can_halve
+from fedlightning.training.products import Products, onednn_suits
 from fedlightning.training.replay import Replay
 from fedlightning.training.settings import LocalSettings
 from fedlightning.training.step import Carry, Rates, Step, make_step, read_state, repeat, stack_step
@@ -26,7 +26,7 @@ STEPS_AT_ONCE = 32  # their batches are gathered together: few calls, yet little
 class ExecutionMode(NamedTuple):
     """How a run takes its steps: for `stack` clients at once, compiled or not, and as so many CUDA graphs at once.
 
-    With `products`, a CPU traces the step even where it does not compile it, and that says which products are ours.
+    With `products`, a CPU traces the step even where it does not compile it, and that says which library multiplies.
     """
 
     stack: int = 1
@@ -36,8 +36,8 @@ class ExecutionMode(NamedTuple):
 
     def __str__(self) -> str:
         parts = ["compiled" if self.compiled else "traced" if self.products else "eager"]
-        if self.products in ("small", "all"):
-            parts.append(f"with our own code for {self.products} products")
+        if self.products == "onednn":
+            parts.append("with oneDNN's products")
         if self.stack > 1:
             parts.append(f"{self.stack} clients to a stack")
         if self.replays:
@@ -106,14 +106,10 @@ def build_steps(
         if stacked := attempt("stacked", lambda: stack_step(eager), many[0], many[2]):
             step, (carry, traced, checked), mode = stacked, many, mode._replace(stack=wanted.stack)
     products = wanted.products
-    if products in ("small", "all") and not can_build():
+    if products == "onednn" and not onednn_suits(lambda: step(carry, traced, rates)):
         products = "torch"
-    source, halved = step, local.precision == "bfloat16" and can_halve(products)
-    if halved:  # autocast would also convert what lies between the products, which takes longer than they save
-        source = make_step(model, local.optimizer)
-        source = stack_step(source) if mode.stack > 1 else source
     for compiled in [True] * wanted.compiled + [False] * bool(products):
-        build = partial(graph_step, source, carry, traced, rates, products, compiled, halved)
+        build = partial(graph_step, step, carry, traced, rates, products, compiled)
         if graph := attempt("compiled" if compiled else "traced", build, carry, checked):
             step, mode = graph, mode._replace(compiled=compiled, products=products)
             break

@@ -1,5 +1,6 @@
 """The parts of torch that we need and that have no public name. `tests/training` fails if one of them moves."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,14 +26,14 @@ def trace(function: Callable[..., Any], inputs: list[Tensor], replacements: Mapp
         return proxy_tensor.make_fx(function, replacements)(*inputs)
 
 
-def without_lookups(graph: fx.Graph, functions: Mapping[Any, Callable[..., Any]]) -> Callable[..., Any]:
-    """The graph's code with each operator bound to its C++ function, or to the one that `functions` has for it."""
+def without_lookups(graph: fx.Graph) -> Callable[..., Any]:
+    """The graph's code with each operator bound to its C++ function."""
     code, operators = graph.python_code("self"), {str(node.target): node.target for node in graph.nodes}
     names = dict(code.globals)
 
     def bind(call: re.Match[str]) -> str:
         name, operator = "_" + call[1].replace(".", "_"), operators[call[1]]
-        names[name] = functions.get(operator, operator._op)
+        names[name] = operator._op
         return f"{name}("
 
     exec(re.sub(r"torch\.ops\.(\w+\.\w+\.\w+)\(", bind, code.src), names)
@@ -89,4 +90,18 @@ class OperatorWatch(TorchDispatchMode):
         self.draws |= torch.Tag.nondeterministic_seeded in operator.tags and not idle_attention
         self.reads_values |= torch.Tag.data_dependent_output in operator.tags
         self.reads_values |= torch.Tag.dynamic_output_shape in operator.tags and not by_integers
+        return operator(*args, **kwargs or {})
+
+
+class ProductWatch(TorchDispatchMode):
+    """Notes the matrix products that run under it: of each operator, how many it works out, and their multiply-adds."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.products: list[tuple[int, int]] = []
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator.name() in ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"):
+            *batch, rows, terms = args[-2].shape
+            self.products.append((math.prod(batch), rows * terms * args[-1].shape[-1]))
         return operator(*args, **kwargs or {})

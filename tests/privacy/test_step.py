@@ -17,7 +17,6 @@ from fedlightning.training.clipping import PrivateBatch, clipped_gradient
 from fedlightning.training.modes import ExecutionMode, build_steps
 from fedlightning.training.private_trainer import poisson_batch, replace_batch_norm, require_suitable
 from fedlightning.training.probe import Needs, needs_of
-from fedlightning.training.products import fastest_products
 from fedlightning.training.resident import ResidentShards
 from fedlightning.training.settings import LocalSettings
 from fedlightning.training.step import read_state
@@ -162,5 +161,5 @@ def test_private_steps_on_all_samples_without_noise_equal_the_eager_ones_on_a_cp
 
 @pytest.mark.slow
 def test_the_compiled_private_step_equals_the_eager_one():
-    compiled = ExecutionMode(compiled=True, products=fastest_products(1))
+    compiled = ExecutionMode(compiled=True, products="torch")
     assert build_steps(Own(), Needs(), LocalSettings(), compiled, 8, private=True).mode == compiled

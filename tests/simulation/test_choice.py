@@ -16,6 +16,7 @@ from tests.test_commands import FLAD, SMALL, assert_same_result
 def fit(tmp_path, monkeypatch):
     small = SMALL | {"data.path": write_window_folders(tmp_path / "windows")}
     monkeypatch.setattr(plan, "_STEPS_WORTH_TRACING", 1)
+    monkeypatch.setattr("fedlightning.training.products._LARGE", 0)
     return lambda name, more, **options: fedlightning.fit(
         FLAD, small | more, out=tmp_path / name, quiet=True, **options
     )
@@ -36,9 +37,9 @@ def test_the_steps_decide_what_repays(steps, stack, expected):
 
 def test_a_traced_run_resumes_bit_equal_on_more_ranks_and_another_processor(fit, monkeypatch):
     whole, _ = fit("whole", {}), fit("resumed", {"rounds": 2})
-    monkeypatch.setattr(config, "fastest_products", lambda threads: "torch")
+    monkeypatch.setattr(config, "fastest_products", lambda: "torch")
     resumed = fit("resumed", {"devices": 2}, resume=True)
-    assert stored_products(whole) == stored_products(resumed) == fastest_products(1)
+    assert stored_products(whole) == stored_products(resumed) == fastest_products()
     assert_same_result(whole.path, resumed.path)
 
 

@@ -143,13 +143,14 @@ def test_on_windows_one_line_names_wsl(monkeypatch, capsys, command):
     assert capsys.readouterr().err == "error: Training needs Linux or macOS. On Windows, run this command in WSL.\n"
 
 
-def build_beside_a_rank_without_a_compiler(folder, fabric):
-    modes.can_build = lambda: not fabric.global_rank
-    model, wanted = model_and_samples("MLP", 1)[0], ExecutionMode(products="all")
+def build_beside_a_rank_that_cannot_trace(folder, fabric):
+    if fabric.global_rank:
+        modes.graph_step = Mock(side_effect=RuntimeError)
+    model, wanted = model_and_samples("MLP", 1)[0], ExecutionMode(products="torch")
     _, mode = TrainerChoice.of(model, LocalSettings(), 8).build(model, None, wanted, {}, partial(ranks.gather, fabric))
-    (folder / str(fabric.global_rank)).write_text(mode.products)
+    (folder / str(fabric.global_rank)).write_text(str(mode))
 
 
-def test_all_ranks_take_the_products_that_each_can_have(tmp_path):
-    ranks.launch(partial(build_beside_a_rank_without_a_compiler, tmp_path), "cpu", 2)
-    assert (tmp_path / "0").read_text() == (tmp_path / "1").read_text() == "torch"
+def test_all_ranks_take_the_mode_that_each_can_have(tmp_path):
+    ranks.launch(partial(build_beside_a_rank_that_cannot_trace, tmp_path), "cpu", 2)
+    assert (tmp_path / "0").read_text() == (tmp_path / "1").read_text() == "eager"

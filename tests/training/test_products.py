@@ -1,6 +1,5 @@
-"""Our own products, convolutions, attention and masked batch norm, against torch's."""
+"""A traced step's products, attention and masked batch norm, against torch's."""
 
-import logging
 from dataclasses import replace
 from functools import partial
 
@@ -19,92 +18,64 @@ from fedlightning.training.stand_ins import PLAIN_ATTENTION, masked_batch_norm
 from fedlightning.training.torch_internals import trace
 from tests.training.helpers import MODELS, model_and_samples, steps_for, train
 
-pytestmark = pytest.mark.skipif(products.fastest_products(1) == "torch", reason="needs Linux and AVX2")
 SETTINGS = LocalSettings(epochs=2, batch_size=16, optimizer="sgd")
-SIZES = st.integers(1, 21) | st.sampled_from([32, 48, 63, 64, 65, 130, 530])
-LAYOUTS = st.sampled_from(["rows", "columns", "apart", "repeated"])
+needs_onednn = pytest.mark.skipif(not products.onednn_is_exact(), reason="oneDNN rounds to bfloat16 here")
 
 
-def matrices(batch, rows, columns, layout):
-    """Whole numbers, whose products are exact in any order, also as bfloat16. What lies between must stay unread."""
-    values = torch.randint(-9, 10, (batch, rows, columns)).float()
-    if layout == "apart":
-        return torch.full((batch, rows + 1, 2 * columns), torch.nan)[:, 1:, ::2].copy_(values)
-    return {"rows": values, "columns": values.mT.contiguous().mT, "repeated": values[:1, :1].expand_as(values)}[layout]
+@pytest.fixture
+def all_are_large(monkeypatch):
+    monkeypatch.setattr(products, "_LARGE", 0)
 
 
-@settings(max_examples=200)
-@given(st.integers(1, 3), SIZES, SIZES, SIZES, LAYOUTS, LAYOUTS, st.booleans())
-def test_a_product_of_any_sizes_and_layouts_is_exact(batch, rows, terms, columns, of_left, of_right, halved):
+@needs_onednn
+def test_only_a_step_of_large_products_suits_onednn():
+    large, small = torch.ones(64, 64), torch.ones(100, 20, 20)
+    assert products.onednn_suits(lambda: (large @ large, small[:2] @ small[:2]))
+    assert not products.onednn_suits(lambda: (large @ large, small @ small))
+
+
+@needs_onednn
+@settings(max_examples=25)
+@given(st.integers(1, 3), *[st.integers(1, 150)] * 3)
+def test_onednn_keeps_float32_and_leaves_torch_as_it_was(batch, rows, terms, columns):
     torch.manual_seed(0)
-    left, right = matrices(batch, rows, terms, of_left), matrices(batch, terms, columns, of_right)
-    assert torch.equal(products.product(left, right, 1, halved), left @ right)
+    left, right = torch.randn(batch, terms, rows).mT, torch.randn(batch, terms, columns)
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    with products.multiplying_with("onednn"):
+        found = left @ right, left[0] @ right[0]
+    expected = (left.double() @ right.double()).float()
+    torch.testing.assert_close(found, (expected, expected[0]), rtol=0, atol=1e-4)
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
 
 
-@pytest.mark.skipif(not products.can_halve("all"), reason="needs bfloat16")
-def test_a_halved_product_rounds_as_torch_does():
-    left, right = torch.randn(2, 3, 40, 40, generator=torch.manual_seed(0))
-    expected = left.bfloat16().float() @ right.bfloat16().float()
-    torch.testing.assert_close(products.product(left, right, 1, halved=True), expected, rtol=0, atol=1e-4)
+def test_where_onednn_would_round_it_is_not_taken(monkeypatch, all_are_large):
+    monkeypatch.setattr(torch, "bmm", lambda left, right: left.bfloat16().float() @ right)
+    monkeypatch.setattr(products, "onednn_is_exact", products.onednn_is_exact.__wrapped__)
+    assert products.fastest_products() == "torch"
+    steps = build_steps(MODELS["MLP"](), Needs(), SETTINGS, ExecutionMode(products="onednn"), 16)
+    assert steps.mode == ExecutionMode(products="torch")
 
 
-def test_narrower_vectors_give_the_same_bits(monkeypatch):
-    torch.manual_seed(0)
-    pairs = [(torch.randn(2, 23, 700), right) for n in (1, 20, 75) for right in [torch.randn(2, n, 700).mT]]
-    pairs += [(left, right.contiguous()) for left, right in pairs]
-    native, narrow = [products.product(*pair, 1) for pair in pairs], products.library(("-mavx2", "-mfma"))
-    monkeypatch.setattr(products, "library", lambda: narrow)
-    torch.testing.assert_close([products.product(*pair, 1) for pair in pairs], native, rtol=0, atol=0)
+def test_tiny_products_become_loops():
+    inputs = [torch.randn(3, 4, 16), torch.randn(3, 16, 4), torch.randn(3, 16, 5)]
+    graph = trace(lambda x, tiny, larger: (x @ tiny, x @ larger), inputs, products.TINY_PRODUCTS)
+    assert graph.code.count("aten.bmm") == 1
+    torch.testing.assert_close(graph(*inputs), (inputs[0] @ inputs[1], inputs[0] @ inputs[2]))
 
 
-@pytest.mark.parametrize("halved", [False, True])
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@needs_onednn
 @pytest.mark.parametrize(
-    ("kernel", "options", "is_ours"),
+    ("processor", "expected"),
     [
-        ((3, 3), {"padding": 1}, True),
-        ((1, 4), {}, True),
-        ((2, 3), {"padding": (0, 2)}, True),
-        ((3, 3), {"padding": 3}, False),
-        ((3, 3), {"stride": 2}, False),
-        ((3, 3), {"dilation": 2}, False),
+        ({"cpu_name": "AMD EPYC", "avx512_bf16": True}, "onednn"),
+        ({"cpu_name": "AMD EPYC"}, "torch"),
+        ({"cpu_name": "Intel Xeon", "avx512_bf16": True}, "torch"),
+        ({"cpu_name": "Neoverse", "neon": True}, "torch"),
     ],
 )
-def test_a_convolution_and_its_gradients(kernel, options, is_ours, memory_format, halved):
-    def function(*values):
-        out, pull_back = torch.func.vjp(lambda *each: nn.functional.conv2d(*each, **options), *values)
-        return out, *pull_back(out % 3)
-
-    torch.manual_seed(0)
-    maps, *rest = (torch.randint(-2, 3, shape).float() for shape in [(2, 4, 6, 7), (5, 4, *kernel), (5,)])
-    inputs = [maps.contiguous(memory_format=memory_format), *rest]
-    graph = trace(function, inputs, products.replacements("all", halved))
-    found = graph(*inputs)
-    assert ("aten.convolution" not in graph.code) == is_ours
-    torch.testing.assert_close(found, function(*inputs), rtol=0, atol=0)
-    assert found[0].stride() == function(*inputs)[0].stride()
-
-
-@pytest.mark.parametrize(("level", "expected"), [("torch", 0), ("small", 1), ("all", 2)])
-def test_which_products_are_ours(level, expected):
-    inputs = [torch.ones(3, 64), torch.ones(64, 64), torch.ones(64, 65)]
-    graph = trace(lambda x, a, b: (x @ a, x @ b, x.double() @ a.double()), inputs, products.replacements(level))
-    assert graph.code.count("fedlightning.product") == expected
-
-
-@pytest.mark.parametrize(
-    ("processor", "threads", "expected"),
-    [
-        ({"cpu_name": "AMD EPYC", "avx2": True, "fma3": True, "avx512_f": True}, 1, "all"),
-        ({"cpu_name": "AMD EPYC", "avx2": True, "fma3": True}, 1, "small"),
-        ({"cpu_name": "AMD EPYC", "avx2": True, "fma3": True}, 2, "torch"),
-        ({"cpu_name": "Intel Xeon", "avx2": True, "fma3": True, "avx512_f": True}, 1, "small"),
-        ({"cpu_name": "Neoverse", "neon": True}, 1, "torch"),
-    ],
-)
-def test_the_processor_decides(processor, threads, expected, monkeypatch):
+def test_the_processor_decides(processor, expected, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: processor)
-    assert products.fastest_products(threads) == expected
+    assert products.fastest_products() == expected
 
 
 @pytest.mark.parametrize(
@@ -155,31 +126,35 @@ def assert_trains_as_eager(model, x, y, mode):
     return steps
 
 
+@needs_onednn
 @pytest.mark.parametrize(("name", "stack"), [*((name, 1) for name in MODELS), ("FedDynST", 2), ("LucidCNN", 2)])
-def test_a_traced_step_with_our_products_trains_as_the_eager_one(name, stack):
+def test_a_traced_step_with_onednn_trains_as_the_eager_one(name, stack, all_are_large):
     model, (x, y) = model_and_samples(name, 56)
-    assert_trains_as_eager(model, x, y, ExecutionMode(stack, products="all"))
+    assert_trains_as_eager(model, x, y, ExecutionMode(stack, products="onednn"))
 
 
+@needs_onednn
 @pytest.mark.parametrize("name", ["FedDynST", "RBTNet"])
-def test_with_bfloat16_its_losses_are_nearly_the_eager_ones(name):
+def test_with_bfloat16_its_losses_are_nearly_the_eager_ones(name, all_are_large):
     model, (x, y) = model_and_samples(name, 64)
     halved = replace(SETTINGS, precision="bfloat16")
     eager, ours = (
         train(model, steps_for(model.float(), halved, mode), [(x.float(), y)], halved)[0].losses
-        for mode in (ExecutionMode(), ExecutionMode(products="all"))
+        for mode in (ExecutionMode(), ExecutionMode(products="onednn"))
     )
     assert ours == pytest.approx(eager, abs=0.01)
 
 
+@needs_onednn
 @pytest.mark.slow
-def test_a_compiled_step_with_batch_norm_takes_the_short_batches_too():
+def test_a_compiled_step_with_batch_norm_takes_the_short_batches_too(all_are_large):
     model, (x, y) = model_and_samples("RBTNet", 56)
-    assert assert_trains_as_eager(model, x, y, ExecutionMode(compiled=True, products="all")).pads
+    assert assert_trains_as_eager(model, x, y, ExecutionMode(compiled=True, products="onednn")).pads
 
 
+@needs_onednn
 @pytest.mark.slow
-def test_a_model_that_sees_the_padding_beside_its_batch_norm_gets_none():
+def test_a_model_that_sees_the_padding_beside_its_batch_norm_gets_none(all_are_large):
     class Centring(Classifier):
         def __init__(self):
             super().__init__((10,), "abc")
@@ -189,14 +164,4 @@ def test_a_model_that_sees_the_padding_beside_its_batch_norm_gets_none():
             return self.layers(x) - x.mean(0)[:3] / 100
 
     x, y = model_and_samples("MLP", 56)[1]
-    assert not assert_trains_as_eager(Centring(), x, y, ExecutionMode(compiled=True, products="all")).pads
-
-
-def test_without_a_compiler_the_step_is_traced_with_torchs_products(tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("FEDLIGHTNING_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("CXX", str(tmp_path / "missing"))
-    monkeypatch.setattr(products, "library", products.library.__wrapped__)
-    with caplog.at_level(logging.INFO):
-        steps = build_steps(MODELS["MLP"](), Needs(), SETTINGS, ExecutionMode(products="all"), 16)
-    assert (steps.mode, steps.refusals) == (ExecutionMode(products="torch"), [])
-    assert "cannot be built with" in caplog.text
+    assert not assert_trains_as_eager(Centring(), x, y, ExecutionMode(compiled=True, products="onednn")).pads
