@@ -124,7 +124,9 @@ def to_bytes(value: object) -> bytes:
         return [type(value).__name__, *map(packed, parts)]
 
     text = json.dumps(packed(value), separators=(",", ":")).encode()
-    return b"".join([len(text).to_bytes(_HEADER_BYTES), text, *arrays])
+    content = b"".join([len(text).to_bytes(_HEADER_BYTES), text, *arrays])
+    arrays.clear()  # `packed` refers to itself, and would hold them until the garbage collector comes
+    return content
 
 
 def from_bytes(content: bytes | memoryview, records: tuple[type, ...] = RECORDS) -> Any:
@@ -150,3 +152,5 @@ def from_bytes(content: bytes | memoryview, records: tuple[type, ...] = RECORDS)
         return unpacked(json.loads(bytes(content[_HEADER_BYTES:offset])))
     except (LookupError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"{type(error).__name__}: {error}") from error
+    finally:
+        content = b""  # as in `to_bytes`

@@ -15,12 +15,13 @@ def count_pairs(windows: Tensor) -> Tensor:
     """Joint bin counts [features, bins, features, bins] of the real packets of scaled windows."""
     features = windows.shape[-1]
     packets = windows.flatten(0, 1)
-    bins = ((packets[packets.any(1)] / _BIN_RANGE + 1) * BINS / 2).clamp(0, BINS - 1).long()
+    bins = ((packets[packets.any(1)] / _BIN_RANGE + 1) * BINS / 2).clamp(0, BINS - 1).int()
     counts = torch.zeros(features, BINS, features, BINS, dtype=torch.int64)
-    columns = bins + BINS * torch.arange(features)
-    for i in range(features):
-        pairs = bins[:, i, None] * features * BINS + columns
+    columns = bins + BINS * torch.arange(features, dtype=torch.int32)
+    for i in range(features):  # each pair once
+        pairs = bins[:, i, None] * features * BINS + columns[:, i:]
         counts[i] = pairs.flatten().bincount(minlength=counts[i].numel()).view_as(counts[i])
+        counts[i, :, :i] = counts[:i, :, i].permute(2, 0, 1)
     return counts
 
 

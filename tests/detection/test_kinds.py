@@ -1,11 +1,13 @@
 """Without a baseline: one attack is one incident, with its kind, its name and a filter that finds it."""
 
+import json
 import random
 import struct
 
 import pytest
 
 import fedlightning
+from fedlightning.cli import main
 from tests.detection.traffic import (
     PLC,
     address,
@@ -212,3 +214,11 @@ def test_a_crowd_gives_the_same_alerts_whether_or_not_every_window_is_scored(det
     assert list(fedlightning.detect(detector, [path])) == list(
         fedlightning.detect(detector, [path], scores=tmp_path / "s")
     )
+
+
+def test_the_command_gives_eve_and_a_report(detector, tmp_path, capsys):
+    path = write(tmp_path / "a.pcap", polling(90), spoofed(3000, 20, 10), ATTACKS["slow sweep"][3]())
+    assert main(["detect", str(detector), str(path), "--format", "eve", "--report", str(tmp_path / "a.html")]) == 0
+    alerts = [line["alert"] for line in map(json.loads, capsys.readouterr().out.splitlines()) if "alert" in line]
+    assert [each["signature"] for each in alerts] == ["FEDLIGHTNING SYN flood", "FEDLIGHTNING address scan"]
+    assert "address scan" in (tmp_path / "a.html").read_text()

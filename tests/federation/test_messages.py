@@ -1,3 +1,5 @@
+import gc
+import tracemalloc
 from collections import Counter
 from contextlib import suppress
 
@@ -67,3 +69,16 @@ def test_clients_that_disagree_on_a_column_are_named(features, words):
         merge_descriptions(
             [rows("ab", *features), rows("ab", Feature("x", "log"), Feature("y", "log"))], ["north", "south"]
         )
+
+
+def test_a_message_is_freed_without_the_garbage_collector():
+    values = np.zeros(1 << 20, np.uint8)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(10):
+            from_bytes(to_bytes([values]))
+        assert tracemalloc.get_traced_memory()[0] < values.nbytes
+    finally:
+        tracemalloc.stop()
+        gc.enable()
