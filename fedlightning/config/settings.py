@@ -179,14 +179,16 @@ class Config:
         strategy.prepare(agreement.model, len(plan.able_clients), min(map(len, plan.clients)))
         if self.privacy.epsilon:
             require_compatible_steps(self, strategy.client_steps(agreement.model))
-        progress = Progress(ServerState(state, state, state), compiled=self.compiles(plan))
-        if progress.compiled or (self.compile == "auto" and plan.repays_tracing):
-            progress.products = fastest_products()
+        progress = Progress(ServerState(state, state, state))
+        self.choose_mode(progress, plan)
         rate = agreement.model.false_positive_rate if isinstance(agreement.model, Autoencoder) else None
         return Server(backend, strategy, plan, self.local, self.best_by, self.patience, rate), progress
 
-    def compiles(self, plan: Plan, stack: int = 1) -> bool:
-        return plan.repays_compiling(stack) if self.compile == "auto" else self.compile
+    def choose_mode(self, progress: Progress, plan: Plan) -> None:
+        """Set whether a step of `progress.stack` clients is compiled, traced or neither."""
+        progress.compiled = plan.repays_compiling(progress.stack) if self.compile == "auto" else self.compile
+        traced = progress.compiled or (self.compile == "auto" and plan.repays_tracing(progress.stack))
+        progress.products = fastest_products() if traced else None
 
     @property
     def trainer_callbacks(self) -> list[TrainerCallback]:

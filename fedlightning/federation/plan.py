@@ -56,9 +56,8 @@ class Plan:
     def able_clients(self) -> list[int]:
         return _with_samples(self.samples)
 
-    @property
-    def repays_tracing(self) -> bool:
-        return sum(self.steps) >= _STEPS_WORTH_TRACING
+    def repays_tracing(self, stack: int = 1) -> bool:
+        return sum(self.steps) >= _STEPS_WORTH_TRACING * stack
 
     def repays_compiling(self, stack: int = 1) -> bool:
         return sum(self.steps) >= _STEPS_WORTH_COMPILING * stack

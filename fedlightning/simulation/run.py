@@ -99,7 +99,7 @@ class Simulation:
         elif not choice.needs.eager:
             kind = choose_devices(settings.accelerator, settings.devices, useful=1)[0]
             progress.stack = stack_that_pays(host.model, settings.local, plan, kind)
-        progress.compiled = settings.compiles(plan, progress.stack)
+        settings.choose_mode(progress, plan)
         simulation = cls(clients, agreement, backend, server, choice, settings.finetune, progress)
         if checkpoint:
             simulation.restore(upgraded_checkpoint(checkpoint, backend.names, steps)["progress"])

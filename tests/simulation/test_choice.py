@@ -28,11 +28,17 @@ def stored_products(run):
 
 @pytest.mark.parametrize(
     ("steps", "stack", "expected"),
-    [(499, 1, (False, False)), (4999, 1, (True, False)), (5000, 1, (True, True)), (49_999, 10, (True, False))],
+    [
+        (4999, 10, (False, False)),
+        (499, 1, (False, False)),
+        (4999, 1, (True, False)),
+        (5000, 1, (True, True)),
+        (49_999, 10, (True, False)),
+    ],
 )
 def test_the_steps_decide_what_repays(steps, stack, expected):
     planned = Plan([1], [[0]], [steps], 1)
-    assert (planned.repays_tracing, planned.repays_compiling(stack)) == expected
+    assert (planned.repays_tracing(stack), planned.repays_compiling(stack)) == expected
 
 
 def test_a_traced_run_resumes_bit_equal_on_more_ranks_and_another_processor(fit, monkeypatch):
