@@ -179,7 +179,7 @@ class Config:
         strategy.prepare(agreement.model, len(plan.able_clients), min(map(len, plan.clients)))
         if self.privacy.epsilon:
             require_compatible_steps(self, strategy.client_steps(agreement.model))
-        progress = Progress(ServerState(state, state, state))
+        progress = Progress(ServerState(state, state, state), compiled=False)
         self.choose_mode(progress, plan)
         rate = agreement.model.false_positive_rate if isinstance(agreement.model, Autoencoder) else None
         return Server(backend, strategy, plan, self.local, self.best_by, self.patience, rate), progress
