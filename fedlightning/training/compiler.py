@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -51,7 +52,7 @@ def graph_step(
 
     carry, batch = carry.like([value.clone() for value in carry.flat()]), type(batch)(*map(Tensor.clone, batch))
     inputs = [*carry.flat(), *batch, *map(Tensor.clone, rates)]
-    replacements = dict(PLAIN_ATTENTION) if products else {}
+    replacements: dict[Any, Any] = dict(PLAIN_ATTENTION) if products else {}
     if products and compiled:
         replacements |= TINY_PRODUCTS
     if products and compiled and batch.mask.ndim == 1:
