@@ -204,9 +204,8 @@ class Watch:
         if not reader.tally.used and reader.tally.outcomes[Skip.NOT_IP]:
             log.warning(f"{name} has no IP packet, so only storms and ARP scans could show.")
         found = [f"{self._flagged:,} of {self._windows:,} windows flagged"]
-        found += (
-            [f"{self.monitors.allowed_packets:,} packets on the allow-list"] if self.monitors.allowed_packets else []
-        )
+        if self.monitors.allowed_packets:
+            found.append(f"{self.monitors.allowed_packets:,} packets on the allow-list")
         found += [f"{incidents.opened - self._pipeline.incidents_so_far:,} incident(s)"]
         log.info("%s: %s; %s", name, reader.tally, "; ".join(found))
 

@@ -8,17 +8,9 @@ from typing import NamedTuple
 from fedlightning.errors import require
 from fedlightning.reports.paths import endings
 from fedlightning.reports.results import Metrics, Results, Row, StudyFolder, read_results, tested_alike
-from fedlightning.reports.settings import Settings, changes, class_name, in_words, model_name
+from fedlightning.reports.settings import SPLIT_KEYS, Settings, changes, class_name, in_words, model_name
 
-_SPLIT = (
-    "split.global_test",
-    "split.validation",
-    "split.test",
-    "split.by",
-    "split.independent",
-    "draws",
-    "control.unseen",
-)
+_SPLIT = (*SPLIT_KEYS, "control.unseen")
 
 
 class _Run(NamedTuple):

@@ -7,6 +7,15 @@ from typing import Any
 from fedlightning.config.files import COMPONENTS
 
 Settings = dict[str, Any]
+# These decide which samples train, validate and test.
+SPLIT_KEYS: tuple[str, ...] = (
+    "split.global_test",
+    "split.validation",
+    "split.test",
+    "split.by",
+    "split.independent",
+    "draws",
+)
 _REFERENCES = {
     "tree": "Depth-5 tree",
     "boosting": "Gradient boosting",

@@ -9,20 +9,14 @@ from typing import Any
 from fedlightning.display import CHOOSABLE_SCORES
 from fedlightning.errors import require
 from fedlightning.reports.search import SEARCH_KINDS
+from fedlightning.reports.settings import SPLIT_KEYS
 from fedlightning.seeds import Purpose, generator, key_of_name
 
 MAX_TRIALS = 1000
 Trial = tuple[dict[str, str], dict[str, Any]]  # each factor's value in words, and the settings that they come to
 _DIGITS = 3  # of a drawn number, so that the report shows all of it
 # These decide which samples validate, or what their classes are.
-_FIXED: tuple[str, ...] = (
-    "split.global_test",
-    "split.validation",
-    "split.test",
-    "split.by",
-    "split.independent",
-    "draws",
-)
+_FIXED = SPLIT_KEYS
 _FIXED += ("control.alone", "control.unseen_client", "control.unseen_attack", "data", "data.path", "data.test_path")
 _FIXED += ("data.label", "data.label_from", "data.classes", "data.drop_classes", "data.attack_types", "site")
 _FIXED += ("data.time_column", "split.benign_only")

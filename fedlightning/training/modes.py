@@ -108,7 +108,10 @@ def build_steps(
     products = wanted.products
     if products == "onednn" and not onednn_suits(lambda: step(carry, traced, rates)):
         products = "torch"
-    for compiled in [True] * wanted.compiled + [False] * bool(products):
+    attempts = [True] if wanted.compiled else []
+    if products:  # a step that cannot be compiled is still traced
+        attempts.append(False)
+    for compiled in attempts:
         build = partial(graph_step, step, carry, traced, rates, products, compiled)
         if graph := attempt("compiled" if compiled else "traced", build, carry, checked):
             step, mode = graph, mode._replace(compiled=compiled, products=products)

@@ -37,10 +37,13 @@ def onednn_suits(step: Callable[[], object]) -> bool:
 
 @contextmanager
 def multiplying_with(products: Products | None) -> Iterator[None]:
+    if products != "onednn":
+        yield
+        return
     settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = settings.fp32_precision
     try:
-        settings.fp32_precision = "bf16" if products == "onednn" else before
+        settings.fp32_precision = "bf16"
         yield
     finally:
         settings.fp32_precision = before
